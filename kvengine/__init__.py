@@ -1,0 +1,1 @@
+"""One worker's inference engine: block pool, scheduler, runner, models and kernels."""

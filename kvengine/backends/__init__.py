@@ -1,0 +1,1 @@
+"""The operations that a model is written in, and their implementations."""

@@ -1,0 +1,137 @@
+"""Paged attention: one kernel for prefill and decode.
+
+A tile is up to six (token, query head) rows that share a KV head. Its scores and its weighted
+values are chains of fused multiply-adds in order of dimension and of absolute position, and a
+masked position adds an exact zero. So a token gets the same bits alone or in any chunk.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from kvengine.backends.cpu.elementwise import exponentiate
+from kvengine.backends.cpu.jit import helper
+from kvengine.backends.cpu.matmul import TILE_ROWS, for_any_rows, multiply_tile
+from kvengine.backends.cpu.simd import LANES, address, at, fma_rows, load, splat, store_rows
+
+_PREFETCH_PAGES = 2
+
+
+@for_any_rows
+@helper
+def _weigh_values(
+    sums: Any,
+    weights: Any,
+    stride: int,
+    values: Any,
+    offsets: Any,
+    starts: Any,
+    end: int,
+    out: Any,
+    out_stride: int,
+) -> None:
+    """Sums 16 dimensions of the values before position `end`; later ones may hold anything."""
+    page = 0
+    while starts[page] < end:
+        panel, column = at(values, offsets[page]), at(weights, starts[page])
+        for token in range(min(starts[page + 1], end) - starts[page]):
+            sums = fma_rows(sums, at(column, token), stride, load(at(panel, token * LANES)))
+        page += 1
+    store_rows(out, out_stride, sums)
+
+
+@helper
+def _softmax_row(scores: Any, start: int, end: int, seen_from: int, seen_to: int, scale: float) -> Any:
+    """Turns scores into unnormalised weights that are zero outside `[seen_from, seen_to)`."""
+    start, end = start & -LANES, (end + LANES - 1) & -LANES
+    for position in range(start, seen_from):
+        scores[position] = -np.inf
+    for position in range(seen_to, end):
+        scores[position] = -np.inf
+    return exponentiate(scores, start, end, scale)
+
+
+@helper
+def _attend_part(
+    queries: Any, kv: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, part: int, parts: int
+) -> None:
+    kv_heads, tokens, group, size = queries.shape
+    half_page = kv.shape[3]
+    padded = half_page // LANES
+    # An odd number of cache lines per row keeps the rows out of each other's cache sets.
+    stride = (starts[-1] // LANES + 2 | 1) * LANES
+    scores = np.empty((TILE_ROWS, stride), np.float32)
+    mixed = np.empty((TILE_ROWS, padded), np.float32)
+    totals = np.empty(TILE_ROWS, np.float32)
+    offsets = np.empty(pages.shape[1] + _PREFETCH_PAGES, np.int64)
+    zero, scale, turn = splat(0.0), 1 / np.sqrt(size), 0
+
+    for sequence in range(len(spans)):
+        first_token, count, first_position = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
+        for page in range(len(offsets)):
+            offsets[page] = pages[sequence, min(page, pages.shape[1] - 1)] * kv_heads * 2 * half_page
+        for kv_head in range(kv_heads):
+            keys = at(address(kv), kv_head * 2 * half_page)
+            for first_row in range(0, count * group, TILE_ROWS):
+                turn += 1
+                if turn % parts != part:
+                    continue
+                rows = min(TILE_ROWS, count * group - first_row)
+                end = first_position + (first_row + rows - 1) // group + 1
+                first_page = 0
+                while starts[first_page + 1] <= first_position + first_row // group + 1 - window:
+                    first_page += 1
+
+                tile = at(address(queries), ((kv_head * tokens + first_token) * group + first_row) * size)
+                page = first_page
+                while starts[page] < end:
+                    # Fetching at twice the pace of reading brings in the page's values too.
+                    panel, ahead = at(keys, offsets[page]), at(keys, offsets[page + _PREFETCH_PAGES])
+                    column = at(address(scores), starts[page])
+                    multiply_tile(rows, zero, tile, size, panel, column, stride, ahead, 2 * LANES)
+                    page += 1
+
+                for row in range(rows):
+                    seen_to = first_position + (first_row + row) // group + 1
+                    line = at(address(scores), row * stride)
+                    totals[row] = _softmax_row(
+                        line, starts[first_page], end, seen_to - window, seen_to, scale
+                    )
+
+                live_offsets, live_starts = at(address(offsets), first_page), at(address(starts), first_page)
+                for dim in range(0, padded, LANES):
+                    values, sums = at(keys, half_page + dim * LANES), at(address(mixed), dim)
+                    _weigh_values(
+                        rows,
+                        zero,
+                        address(scores),
+                        stride,
+                        values,
+                        live_offsets,
+                        live_starts,
+                        end,
+                        sums,
+                        padded,
+                    )
+
+                for row in range(rows):
+                    token, member = divmod(first_row + row, group)
+                    head = at(
+                        address(out), (((first_token + token) * kv_heads + kv_head) * group + member) * size
+                    )
+                    line, total = at(address(mixed), row * padded), totals[row]
+                    for dim in range(size):
+                        head[dim] = line[dim] / total
+
+
+def attend(
+    queries: Any, kv: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, parts: int
+) -> None:
+    """Fills `out[token, head * dim]`. A token sees the last `window` positions up to its own.
+
+    `spans[s]` is a sequence's first row in the batch, its row count and its first position.
+    `pages[s, i]` is its i-th page, which holds positions `starts[i]` to `starts[i + 1]`.
+    """
+    for part in prange(parts):
+        _attend_part(queries, kv, spans, pages, starts, window, out, np.int64(part), parts)

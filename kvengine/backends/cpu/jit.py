@@ -1,0 +1,40 @@
+"""How kernels are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+from numba import njit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba notices a change only in a kernel's own file, not in the helpers that it calls.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCE_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+
+def helper(function: Function) -> Function:
+    """Compiles a function that only kernels call."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(Function, njit(**options)(function))
+
+
+@cache
+def compiled(kernel: Function, *, threaded: bool, variant: str = "") -> Function:
+    """A kernel as machine code, kept on disk. `prange` loops use threads only if `threaded`.
+
+    `variant` names the argument types where they can differ. Each gets cache files of its own,
+    because processes that add different types to one Numba cache at once can corrupt it.
+    """
+    copy = FunctionType(kernel.__code__, kernel.__globals__)
+    copy.__qualname__ = f"{kernel.__name__}_{variant}_{int(threaded)}_{_SOURCE_DIGEST}"
+    return cast(Function, njit(cache=True, nogil=True, parallel=threaded, error_model="numpy")(copy))
+
+
+@helper
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The bounds of one of `parts` near-equal runs of `count` items."""
+    return count * part // parts, count * (part + 1) // parts

@@ -1,0 +1,114 @@
+"""Writing and copying KV in the CPU layout.
+
+A layer's KV is `[page, kv head, keys or values, 16 * padded head size]`. A page holds 16 tokens,
+and a block is a whole number of pages. Both halves are panels that `multiply_tile` can read:
+keys are `[dim, 16 tokens]` and values `[dim // 16, token, 16 dims]`. A *cell* is
+`page * 16 + the token's place in it`. `slots[lane]` says where a vector's lane lies in memory.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from kvengine.backends.cpu.elementwise import rms_norm_row
+from kvengine.backends.cpu.jit import helper
+from kvengine.backends.cpu.simd import LANES, address, at, store_rounded
+
+
+@helper
+def _key_index(token: int, dim: int, slots: Any) -> Any:
+    return dim * LANES + slots[token]
+
+
+@helper
+def _value_index(token: int, dim: int, slots: Any) -> Any:
+    return ((dim >> 4) * LANES + token) * LANES + slots[dim & 15]
+
+
+def rotary_angles(positions: Any, frequencies: Any, scale: float, out: Any) -> None:
+    """`out[token]` is the cosines and then the sines, of angles rounded as transformers does."""
+    half = len(frequencies)
+    for token in range(len(positions)):
+        for i in range(half):
+            angle = np.float64(np.float32(positions[token]) * frequencies[i])
+            out[token, i] = np.cos(angle) * scale
+            out[token, half + i] = np.sin(angle) * scale
+
+
+@helper
+def _rotate(head: Any, angles: Any, out: Any, half: int) -> None:
+    for i in range(half):
+        first, second, cos, sin = head[i], head[half + i], angles[i], angles[half + i]
+        out[i] = first * cos - second * sin
+        out[half + i] = second * cos + first * sin
+
+
+@helper
+def _rotate_and_store_token(
+    token: int,
+    qkv: Any,
+    angles: Any,
+    norms: Any,
+    epsilon: float,
+    cell: int,
+    slots: Any,
+    kv: Any,
+    queries: Any,
+) -> None:
+    kv_heads, tokens, group, size = queries.shape
+    heads, half_page = kv_heads * group, kv.shape[3]
+    row, turn = at(address(qkv), token * qkv.shape[1]), at(address(angles), token * size)
+    page, place = divmod(cell, LANES)
+    if len(norms):
+        for head in range(heads + kv_heads):
+            vector, weight = at(row, head * size), at(address(norms), size * (head >= heads))
+            rms_norm_row(vector, weight, vector, size, epsilon)
+    for kv_head in range(kv_heads):
+        for member in range(group):
+            query = at(address(queries), ((kv_head * tokens + token) * group + member) * size)
+            _rotate(at(row, (kv_head * group + member) * size), turn, query, size // 2)
+        key, value = at(row, (heads + kv_head) * size), at(row, (heads + kv_heads + kv_head) * size)
+        _rotate(key, turn, key, size // 2)
+        keys = at(address(kv), (page * kv_heads + kv_head) * 2 * half_page)
+        for dim in range(size):
+            store_rounded(at(keys, _key_index(place, dim, address(slots))), key[dim])
+            store_rounded(at(keys, half_page + _value_index(place, dim, address(slots))), value[dim])
+
+
+def rotate_and_store(
+    qkv: Any, angles: Any, norms: Any, epsilon: float, cells: Any, slots: Any, kv: Any, queries: Any
+) -> None:
+    """Stores keys and values in `kv`, and fills `queries[kv head, token, group, dim]`.
+
+    `norms` is empty, or the weights of a norm on each query head and on each key head.
+    """
+    for token in prange(len(qkv)):
+        _rotate_and_store_token(
+            np.int64(token), qkv, angles, norms, epsilon, cells[token], slots, kv, queries
+        )
+
+
+def copy_tokens(kv: Any, cells: Any, slots: Any, plain: Any, first_head: int, into_pool: bool) -> None:
+    """Copies between `kv[layer, ...]` and `plain[layer, keys or values, kv head, token, dim]`."""
+    layers, _, heads, tokens, size = plain.shape
+    _, pages, kv_heads, _, half_page = kv.shape
+    lanes = address(slots)
+    for layer in range(layers):
+        for head in range(heads):
+            for token in range(tokens):
+                page, place = cells[token] >> 4, cells[token] & 15
+                keys = at(
+                    address(kv), ((layer * pages + page) * kv_heads + first_head + head) * 2 * half_page
+                )
+                values = at(keys, half_page)
+                key = at(address(plain), ((layer * 2 * heads + head) * tokens + token) * size)
+                value = at(key, heads * tokens * size)
+                if into_pool:
+                    for dim in range(size):
+                        keys[_key_index(place, dim, lanes)] = key[dim]
+                        values[_value_index(place, dim, lanes)] = value[dim]
+                else:
+                    for dim in range(size):
+                        key[dim] = keys[_key_index(place, dim, lanes)]
+                        value[dim] = values[_value_index(place, dim, lanes)]

@@ -1,0 +1,100 @@
+"""Matrix products over weights packed in panels of 16 outputs: `[panel, input, 16]`.
+
+Every output is one chain of fused multiply-adds in input order. So a row's result is the same
+bits whatever rows share its tile, and whichever thread computes it.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from kvengine.backends.cpu.jit import helper, share
+from kvengine.backends.cpu.simd import (
+    LANES,
+    address,
+    at,
+    fma_rows,
+    load,
+    prefetch,
+    store,
+    store_rows,
+)
+
+# Six rows of sums, the weights and one broadcast input fill AVX2's sixteen registers.
+TILE_ROWS = 6
+# A band of input rows is reused by every panel, so it should stay in the L2 cache.
+_BAND_FLOATS = 64 * 1024
+_MIN_BAND_ROWS = 48
+
+
+def for_any_rows(tile: Any) -> Any:
+    """Turns `tile(sums, *args)` into `f(rows, initial, *args)`, with machine code per row count."""
+
+    @helper
+    def dispatch(rows: int, v: Any, *args: Any) -> None:
+        if rows == 6:
+            tile((v, v, v, v, v, v), *args)
+        elif rows == 5:
+            tile((v, v, v, v, v), *args)
+        elif rows == 4:
+            tile((v, v, v, v), *args)
+        elif rows == 3:
+            tile((v, v, v), *args)
+        elif rows == 2:
+            tile((v, v), *args)
+        else:
+            tile((v,), *args)
+
+    return dispatch
+
+
+@for_any_rows
+@helper
+def multiply_tile(
+    sums: Any, x: Any, depth: int, panel: Any, out: Any, out_stride: int, ahead: Any, pace: int
+) -> None:
+    """`out = sums + x[rows, depth] @ panel`, prefetching `pace` elements of `ahead` per input."""
+    for k in range(depth):
+        prefetch(at(ahead, k * pace))
+        sums = fma_rows(sums, at(x, k), depth, load(at(panel, k * LANES)))
+    store_rows(out, out_stride, sums)
+
+
+@helper
+def _multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: int) -> None:
+    rows, depth = x.shape
+    width = out.shape[1]
+    bands = -(-rows // max(_MIN_BAND_ROWS, _BAND_FLOATS // depth))
+    tiles = -(-rows // TILE_ROWS)
+    for band in range(bands):
+        first_tile, end_tile = share(tiles, band, bands)
+        # The band's tiles take turns fetching the next panel, so memory works while they compute.
+        pace = -(-LANES // (end_tile - first_tile))
+        for index in range(first, end):
+            panel = at(address(packed), index * depth * LANES)
+            initial = load(at(address(bias), index * LANES))
+            for tile in range(first_tile, end_tile):
+                row, end_row = share(rows, tile, tiles)
+                inputs = at(address(x), row * depth)
+                outputs = at(address(out), row * width + index * LANES)
+                ahead = at(panel, depth * (LANES + min(LANES, (tile - first_tile) * pace)))
+                multiply_tile(end_row - row, initial, inputs, depth, panel, outputs, width, ahead, pace)
+
+
+def multiply(x: Any, packed: Any, bias: Any, out: Any, parts: int) -> None:
+    """`out[rows, panels * 16] = x @ weights.T + bias`."""
+    for part in prange(parts):
+        first, end = share(len(packed), np.int64(part), parts)
+        _multiply_panels(x, packed, bias, out, first, end)
+
+
+def look_up(indices: Any, packed: Any, out: Any) -> None:
+    """Copies rows of the unpacked matrix, so that tied embeddings are stored once."""
+    depth = packed.shape[1]
+    lanes = np.empty(LANES, np.float32)
+    for row in range(len(indices)):
+        panel, lane = divmod(indices[row], LANES)
+        for k in range(depth):
+            store(address(lanes), load(at(address(packed), (panel * depth + k) * LANES)))
+            out[row, k] = lanes[lane]

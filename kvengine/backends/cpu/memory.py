@@ -1,0 +1,39 @@
+"""Memory for weights and KV: untouched until it is used, and in huge pages where there are any."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvengine.backends.cpu.simd import BFLOAT16_LANE_SLOTS, LANES
+
+# How `simd` tells the formats apart.
+_STORAGE = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+_SLAB_BYTES = 256 << 20
+_CACHE_LINE = 64
+
+
+def lane_slots(dtype: torch.dtype) -> NDArray[np.int64]:
+    return np.array(BFLOAT16_LANE_SLOTS if dtype == torch.bfloat16 else range(LANES), np.int64)
+
+
+class Arena:
+    """Hands out zeroed, aligned arrays from large mappings, so small ones get huge pages too."""
+
+    def __init__(self) -> None:
+        self._spare: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._spare):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._spare = np.frombuffer(slab, np.uint8)
+        array = self._spare[:size].view(_STORAGE[dtype]).reshape(shape)
+        self._spare = self._spare[size + -size % _CACHE_LINE :]
+        return array

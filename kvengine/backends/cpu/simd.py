@@ -1,0 +1,216 @@
+"""Vectors of 16 floats and raw pointers for Numba; LLVM lowers them to whatever the CPU has.
+
+Nothing here lets the compiler reorder or fuse arithmetic, so a kernel rounds exactly as written.
+Numba has no 16-bit floats: `uint16` memory stands for bfloat16 and `int16` for float16.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_F32, _I32 = ir.FloatType(), ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+Vector = _VectorType("Vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _instruction(returns: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes `emit(builder, argument_types, *values)` callable from kernels.
+
+    `returns` is a Numba type, or a function from the argument types to one.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typer(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                result = emit(builder, kinds, *cgutils.unpack_tuple(builder, packed[0]))
+                return context.get_dummy_value() if result is None else result
+
+            result_type = returns if isinstance(returns, types.Type) else returns(*kinds)
+            return result_type(types.StarArgTuple.from_types(kinds)), generate
+
+        typer.__name__ = emit.__name__
+        return intrinsic(typer)
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _I32(0))
+    return _shuffle(builder, one, one, [0] * LANES)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, "llvm.fma.v16f32", _FLOATS, a, b, c)
+
+
+def _load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2, typ=kind)
+
+
+def _store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, _FLOATS.as_pointer()), align=4)
+
+
+@intrinsic
+def address(_: Any, array: Any) -> Any:
+    """A pointer to a contiguous array's first element. Unlike a view, it counts no references."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return (types.CPointer(array.dtype)(array), generate) if array.layout == "C" else None
+
+
+@_instruction(lambda pointer, _: pointer)
+def at(builder: Any, _: Any, pointer: Any, elements: Any) -> Any:
+    return builder.gep(pointer, [elements])
+
+
+@_instruction(types.void)
+def prefetch(builder: Any, _: Any, pointer: Any) -> None:
+    """Asks for a cache line. Any address is harmless."""
+    byte = builder.bitcast(pointer, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction(Vector)
+def splat(builder: Any, _: Any, value: Any) -> Any:
+    return _broadcast(builder, value if value.type == _F32 else builder.fptrunc(value, _F32))
+
+
+# Where each lane of a bfloat16 vector lies in memory. Lanes i and i + 8 share a 32-bit word,
+# so that one shift and one mask widen all sixteen.
+BFLOAT16_LANE_SLOTS = [2 * (lane % 8) + lane // 8 for lane in range(LANES)]
+
+
+@_instruction(Vector)
+def load(builder: Any, kinds: Any, pointer: Any) -> Any:
+    """Sixteen values, widened exactly to float32."""
+    if kinds[0].dtype == types.int16:
+        return builder.fpext(_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+    if kinds[0].dtype == types.uint16:
+        pairs = ir.VectorType(_I32, LANES // 2)
+        words = _load(builder, pointer, pairs)
+        low, high = builder.shl(words, pairs(16)), builder.and_(words, pairs(0xFFFF0000))
+        return builder.bitcast(_shuffle(builder, low, high, list(range(LANES))), _FLOATS)
+    return _load(builder, pointer, _FLOATS)
+
+
+@_instruction(types.void)
+def store(builder: Any, _: Any, pointer: Any, vector: Any) -> None:
+    _store(builder, pointer, vector)
+
+
+@_instruction(types.void)
+def store_rounded(builder: Any, kinds: Any, pointer: Any, value: Any) -> None:
+    """Stores one float32 in the pointer's format, rounding to nearest even."""
+    if kinds[0].dtype == types.int16:
+        value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+    elif kinds[0].dtype == types.uint16:
+        bits = builder.bitcast(value, _I32)
+        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        rounded = builder.add(bits, builder.add(odd, _I32(0x7FFF)))
+        value = builder.trunc(builder.lshr(rounded, _I32(16)), ir.IntType(16))
+    builder.store(value, pointer)
+
+
+@_instruction(Vector)
+def fma(builder: Any, _: Any, a: Any, b: Any, c: Any) -> Any:
+    return _fma(builder, a, b, c)
+
+
+@_instruction(Vector)
+def where_at_least(builder: Any, _: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">=", a, b), then, otherwise)
+
+
+@_instruction(Vector)
+def maximum(builder: Any, _: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_instruction(Vector)
+def nearest_integer(builder: Any, _: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.rint.v16f32", _FLOATS, vector)
+
+
+@_instruction(Vector)
+def power_of_two(builder: Any, _: Any, exponents: Any) -> Any:
+    """For whole exponents from -126 to 127."""
+    biased = builder.add(builder.fptosi(exponents, _INTS), _INTS(127))
+    return builder.bitcast(builder.shl(biased, _INTS(23)), _FLOATS)
+
+
+@_instruction(types.float32)
+def lane_sum(builder: Any, _: Any, vector: Any) -> Any:
+    for half in (8, 4, 2, 1):
+        low = _shuffle(builder, vector, vector, list(range(half)))
+        high = _shuffle(builder, vector, vector, list(range(half, 2 * half)))
+        vector = builder.fadd(low, high)
+    return builder.extract_element(vector, _I32(0))
+
+
+@_instruction(types.float32)
+def lane_max(builder: Any, _: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.vector.reduce.fmax.v16f32", _F32, vector)
+
+
+@_instruction(lambda sums, *_: sums)
+def fma_rows(builder: Any, kinds: Any, sums: Any, column: Any, stride: Any, vector: Any) -> Any:
+    """`sums[r] + column[r * stride] * vector` for each vector in the tuple `sums`."""
+    for row in range(len(kinds[0])):
+        value = builder.load(builder.gep(column, [builder.mul(stride, stride.type(row))]))
+        total = _fma(builder, _broadcast(builder, value), vector, builder.extract_value(sums, row))
+        sums = builder.insert_value(sums, total, row)
+    return sums
+
+
+@_instruction(types.void)
+def store_rows(builder: Any, kinds: Any, pointer: Any, stride: Any, sums: Any) -> None:
+    for row in range(len(kinds[2])):
+        target = builder.gep(pointer, [builder.mul(stride, stride.type(row))])
+        _store(builder, target, builder.extract_value(sums, row))
+
+
+def _define_operator(python_operator: Any, llvm_name: str) -> None:
+    @_instruction(Vector)
+    def apply(builder: Any, _: Any, a: Any, b: Any) -> Any:
+        return getattr(builder, llvm_name)(a, b)
+
+    @overload(python_operator)
+    def _(a, b):  # type: ignore[no-untyped-def]  # Numba compares this signature to the lambda's
+        return (lambda a, b: apply(a, b)) if a == b == Vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

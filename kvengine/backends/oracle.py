@@ -1,0 +1,139 @@
+"""The operations in plain torch and float32: the reference for the kernels, not built for speed.
+
+Its sums depend on the batch's shape, so it does not keep the same-tokens promise to the last bit.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from kvengine.batch import Batch, Indices
+from kvengine.models.spec import ModelSpec
+from kvengine.plan import Draw
+from kvrelay.blocks import KvRegion
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, epsilon)
+
+
+class TorchMatrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = weight.clone()
+        self._bias = None if bias is None else bias.float()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._weight.float(), self._bias)
+
+    def look_up(self, indices: Indices) -> Tensor:
+        return self._weight[indices].float()
+
+
+class TorchCache:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> None:
+        self._spec, self._block_size = spec, block_size
+        self._kv = torch.empty(
+            spec.layers, 2, spec.kv_heads, num_blocks * block_size, spec.head_size, dtype=dtype
+        )
+
+    def begin_step(self, batch: Batch) -> None:
+        self._batch = batch
+        angles = torch.from_numpy(batch.positions)[:, None, None] * torch.tensor(self._spec.rope_frequencies)
+        self._cos, self._sin = angles.cos() * self._spec.rope_scale, angles.sin() * self._spec.rope_scale
+
+    def rotate_and_store(self, layer: int, qkv: Tensor, head_norms: Tensor | None) -> Tensor:
+        spec, batch = self._spec, self._batch
+        heads = qkv.view(len(qkv), -1, spec.head_size)
+        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if head_norms is not None:
+            queries = _rms_norm(queries, head_norms[0], spec.norm_epsilon)
+            keys = _rms_norm(keys, head_norms[1], spec.norm_epsilon)
+        slots = batch.token_blocks * self._block_size + batch.positions % self._block_size
+        self._kv[layer][:, :, slots] = (
+            torch.stack([self._rotate(keys), values]).transpose(1, 2).to(self._kv.dtype)
+        )
+        return self._rotate(queries)
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        outputs = []
+        for (row, count, position), blocks in zip(self._batch.spans, self._batch.block_tables, strict=True):
+            end = position + count
+            keys, values = self._kv[layer][:, :, self._slots(blocks, range(end))].float()
+            distance = torch.arange(position, end)[:, None] - torch.arange(end)
+            visible = (distance >= 0) & (distance < (self._spec.windows[layer] or end))
+            own = queries[row : row + count].transpose(0, 1)
+            mixed = functional.scaled_dot_product_attention(own, keys, values, visible, enable_gqa=True)
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def read(self, blocks: Sequence[int], region: KvRegion) -> bytes:
+        plain = self._view(region)[:, :, :, self._slots(blocks, region.tokens)]
+        return plain.contiguous().view(torch.uint8).numpy().tobytes()
+
+    def write(self, blocks: Sequence[int], region: KvRegion, data: bytes) -> None:
+        plain = torch.frombuffer(bytearray(data), dtype=self._kv.dtype).view(
+            region.shape(self._spec.head_size)
+        )
+        self._view(region)[:, :, :, self._slots(blocks, region.tokens)] = plain
+
+    def _view(self, region: KvRegion) -> Tensor:
+        return self._kv[region.layers.start : region.layers.stop, :, region.heads.start : region.heads.stop]
+
+    def _slots(self, blocks: Sequence[int], tokens: range) -> Indices:
+        block, offset = np.divmod(np.array(tokens), self._block_size)
+        return np.array(np.array(blocks)[block] * self._block_size + offset)
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        first, second = heads.chunk(2, dim=-1)
+        return torch.cat(
+            [first * self._cos - second * self._sin, second * self._cos + first * self._sin], dim=-1
+        )
+
+
+class TorchBackend:
+    def array(self, values: Tensor) -> Tensor:
+        return values.float().clone()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+        return TorchMatrix(weight, bias)
+
+    def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
+        return spec.layers * 2 * spec.kv_heads * block_size * spec.head_size * dtype.itemsize
+
+    def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> TorchCache:
+        return TorchCache(spec, dtype, block_size, num_blocks)
+
+    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
+        return x[rows]
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, epsilon)
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def mask(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
+        logits[row, ~allowed] = -torch.inf
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
+def _sample_row(logits: Tensor, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
+    ranked = weights.sort(descending=True).values
+    if draw.top_k:
+        ranked = ranked[ranked >= ranked[: draw.top_k][-1]]
+    mass = ranked.cumsum(0)
+    floor = max(float(ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]), draw.min_p)
+    passed = weights.where(weights >= floor, 0).cumsum(0)
+    return int(torch.searchsorted(passed, draw.uniform * passed[-1], right=True))

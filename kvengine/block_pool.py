@@ -1,0 +1,73 @@
+"""Who holds which KV block, and which blocks the prefix cache can find again."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from kvrelay.blocks import BlockHash
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders: dict[int, int] = {}
+        self._touched = 0
+        self._blank: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_named: dict[BlockHash, int] = {}
+        self._name_of: dict[int, BlockHash] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self.total - self.used
+
+    def cached_prefix(self, hashes: Iterable[BlockHash]) -> list[int]:
+        blocks = []
+        for name in hashes:
+            if name not in self._block_named:
+                break
+            blocks.append(self._block_named[name])
+        return blocks
+
+    def cost(self, count: int, cached: Sequence[int]) -> int:
+        """How many free blocks `allocate(count, cached)` would take."""
+        return count - sum(block in self._holders for block in cached)
+
+    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int]:
+        """Holds `count` blocks, the first of which are `cached`."""
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = [*cached, *(self._take() for _ in range(count - len(cached)))]
+        for block in blocks:
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return blocks
+
+    def publish(self, block: int, name: BlockHash) -> None:
+        """Enters a full, written block in the prefix cache, unless its twin is there."""
+        if name not in self._block_named:
+            self._block_named[name], self._name_of[block] = block, name
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a tail is evicted before the prefix that it depends on.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._name_of:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def _take(self) -> int:
+        # Blank blocks come first, so that memory is touched only for KV in use or cached.
+        if self._blank:
+            return self._blank.pop()
+        if self._touched < self.total:
+            self._touched += 1
+            return self._touched - 1
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_named[self._name_of.pop(block)]
+        return block

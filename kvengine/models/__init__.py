@@ -1,0 +1,1 @@
+"""Model shapes, checkpoints and the forward pass."""

@@ -1,0 +1,56 @@
+"""What one step computes, as plain data that a runner in any process could carry out."""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvrelay.types import SamplingParams
+
+# Below this, dividing logits by the temperature only loses precision.
+_GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    """How to pick one token.
+
+    Top-k, top-p and min-p filter in that order and keep ties. The token is the first, in
+    vocabulary order, at which the cumulative probability passes `uniform`.
+    """
+
+    temperature: float  # 0 picks the most likely token.
+    top_k: int  # 0 keeps all.
+    top_p: float
+    min_p: float
+    uniform: float
+
+    @classmethod
+    def at(cls, params: SamplingParams, choice: int, position: int) -> "Draw":
+        """The draw for the token at `position`. It keeps no state, so any worker can repeat it."""
+        digest = hashlib.blake2b(struct.pack("<qqq", params.seed, choice, position), digest_size=8).digest()
+        uniform = (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+        greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
+        return cls(
+            0 if greedy else params.temperature, max(0, params.top_k), params.top_p, params.min_p, uniform
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence."""
+
+    key: str
+    position: int
+    # None stands for the one token that the step before samples for this key, not yet known.
+    token_ids: list[int] | None
+    blocks: list[int]
+    # One for each of the chunk's last tokens that predicts a new one; none in mid-prompt.
+    draws: tuple[Draw, ...]
+
+    def __len__(self) -> int:
+        return 1 if self.token_ids is None else len(self.token_ids)
+
+
+Plan = list[Chunk]
+# The tokens that a step gave each of its chunks, in the plan's order.
+Sampled = list[list[int]]

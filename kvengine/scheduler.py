@@ -1,0 +1,231 @@
+"""Decides what each step computes. It handles only integers: no tensor, socket or clock.
+
+There are no phases. Each sequence's count of computed tokens chases its length, under a token
+budget per step and the pool's blocks. Prefill, decode and recompute are all that one rule.
+
+A sequence is *waiting* (no blocks), *running*, or *held*: it has blocks but takes no steps,
+because its KV is moving in or out.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvengine.block_pool import BlockPool
+from kvengine.plan import Chunk, Draw, Plan, Sampled
+from kvengine.sequence import Sequence
+from kvrelay.blocks import blocks_for, blocks_to_admit
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    num_blocks: int
+    max_sequences: int
+    max_step_tokens: int
+
+
+class Policy(Protocol):
+    def prompt_budget(self, budget: int, running: Iterable[Sequence]) -> int:
+        """How much of the budget that decoding leaves may go to prompts."""
+
+    def gives_up(self, preempted: Sequence) -> bool:
+        """Whether to let go of a preempted sequence rather than recompute it here."""
+
+
+@dataclass
+class Decision:
+    plan: Plan = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    given_up: list[Sequence] = field(default_factory=list)
+
+
+@dataclass
+class _Step:
+    plan: Plan
+    # Blocks that this step may still read or write, of sequences that have since ended.
+    to_release: list[list[int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, policy: Policy) -> None:
+        self.limits, self._policy = limits, policy
+        self.pool = BlockPool(limits.num_blocks)
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.running: dict[str, Sequence] = {}  # Oldest first.
+        self.held: dict[str, Sequence] = {}
+        self.prompt_tokens_computed = self.tokens_generated = self.preemptions = 0
+        self._in_flight: deque[_Step] = deque()
+        # Running totals, so that no step walks the queue.
+        self._waiting_tokens = self._waiting_blocks = 0
+
+    @property
+    def active(self) -> int:
+        return len(self.running) + len(self.held)
+
+    @property
+    def backlog_tokens(self) -> int:
+        return self._waiting_tokens + sum(s.unscheduled for s in self.running.values() if s.unscheduled > 1)
+
+    @property
+    def spare_blocks(self) -> int:
+        return self._admission_budget - self._waiting_blocks
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence.key] = sequence
+        self._count_waiting(sequence, +1)
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Holds blocks for KV that will be copied in; `computed` says how much is cached already."""
+        if not self._allocate(sequence, reusable_tokens=len(sequence)):
+            return False
+        self.held[sequence.key] = sequence
+        return True
+
+    def resume(self, key: str, new_token_ids: list[int]) -> None:
+        """Runs a reserved sequence, whose KV has all been written."""
+        sequence = self.running[key] = self.held.pop(key)
+        self._confirm(sequence, len(sequence))
+        sequence.scheduled = sequence.computed
+        sequence.token_ids += new_token_ids
+
+    def remove(self, key: str) -> None:
+        if key in self.waiting:
+            self._count_waiting(self.waiting.pop(key), -1)
+        else:
+            self._release(self.running.pop(key) if key in self.running else self.held.pop(key))
+
+    def schedule(self) -> Decision:
+        """Plans a step. One earlier step may still be in flight."""
+        assert len(self._in_flight) <= 1, "a chunk can refer only to the step just before it"
+        decision = Decision()
+        if not self._grow_running(decision):
+            return decision
+        running = self.running.values()
+        prompts = [sequence for sequence in running if sequence.unscheduled > 1]
+        budget = self.limits.max_step_tokens
+        for sequence in running:
+            if sequence.unscheduled == 1 and budget:
+                budget -= self._plan_chunk(sequence, budget, decision)
+        budget = self._policy.prompt_budget(budget, running)
+        for sequence in prompts:
+            if budget:
+                budget -= self._plan_chunk(sequence, budget, decision)
+        while budget and (admitted := self._admit_next()):
+            decision.admitted.append(admitted)
+            budget -= self._plan_chunk(admitted, budget, decision)
+        if decision.plan:
+            self._in_flight.append(_Step(decision.plan))
+        return decision
+
+    def apply(self, sampled: Sampled) -> list[tuple[Sequence, list[int]]]:
+        """Ends the oldest step in flight, and returns the sequences that gained tokens."""
+        step = self._in_flight.popleft()
+        gains = []
+        for chunk, tokens in zip(step.plan, sampled, strict=True):
+            if (sequence := self.running.get(chunk.key)) is None:
+                continue
+            if len(chunk) > 1 or not tokens or chunk.position < sequence.prompt_length:
+                self.prompt_tokens_computed += len(chunk)
+            self._confirm(sequence, chunk.position + len(chunk))
+            sequence.unconfirmed -= len(chunk.draws)
+            if tokens:
+                gains.append((sequence, self._extend(sequence, tokens)))
+        for blocks in step.to_release:
+            self.pool.release(blocks)
+        return gains
+
+    def _extend(self, sequence: Sequence, tokens: list[int]) -> list[int]:
+        """Appends tokens up to one that ends the sequence, and returns those."""
+        before = len(sequence)
+        for token in tokens:
+            sequence.token_ids.append(token)
+            if sequence.finished:
+                self.remove(sequence.key)
+                break
+        else:
+            if sequence.hands_off:
+                self.held[sequence.key] = self.running.pop(sequence.key)
+        self.tokens_generated += len(sequence) - before
+        return sequence.token_ids[before:]
+
+    def _plan_chunk(self, sequence: Sequence, budget: int, decision: Decision) -> int:
+        start, count = sequence.scheduled, min(sequence.unscheduled, budget)
+        token_ids = None if sequence.unconfirmed else sequence.token_ids[start : start + count]
+        predicts = count == sequence.unscheduled
+        draws = (Draw.at(sequence.params, sequence.choice, start + count),) if predicts else ()
+        decision.plan.append(Chunk(sequence.key, start, token_ids, sequence.blocks.copy(), draws))
+        sequence.scheduled += count
+        sequence.unconfirmed += len(draws)
+        return count
+
+    def _grow_running(self, decision: Decision) -> bool:
+        """Gives each running sequence blocks for its next token. False if that must wait."""
+        for sequence in list(self.running.values()):
+            needed = blocks_for(sequence.scheduled + sequence.unscheduled, self.limits.block_size)
+            while len(sequence.blocks) < needed and sequence.key in self.running:
+                if self.pool.free:
+                    sequence.blocks += self.pool.allocate(1)
+                elif self._in_flight:
+                    return False  # A victim's blocks would not be free until that step ends.
+                else:
+                    self._preempt_youngest(decision)
+        return True
+
+    def _preempt_youngest(self, decision: Decision) -> None:
+        # A hand-off needs no more blocks and soon frees its own, and a peer may be reading them.
+        victim = next(sequence for sequence in reversed(self.running.values()) if not sequence.hands_off)
+        self.remove(victim.key)
+        self.preemptions += 1
+        if self._policy.gives_up(victim):
+            decision.given_up.append(victim)
+        else:
+            self.add(victim)
+            self.waiting.move_to_end(victim.key, last=False)
+
+    def _admit_next(self) -> Sequence | None:
+        sequence = next(iter(self.waiting.values()), None)
+        # The last token is always computed, since its logits are not cached.
+        if sequence is None or not self._allocate(sequence, reusable_tokens=len(sequence) - 1):
+            return None
+        self.remove(sequence.key)
+        self.running[sequence.key] = sequence
+        return sequence
+
+    @property
+    def _admission_budget(self) -> int:
+        """Free blocks, less one for each active sequence, so that newcomers seldom cause preemption."""
+        return self.pool.free - self.active
+
+    def _blocks_to_admit(self, sequence: Sequence) -> int:
+        max_length = len(sequence) if sequence.hands_off else sequence.max_length
+        return blocks_to_admit(len(sequence), max_length, self.limits.block_size)
+
+    def _allocate(self, sequence: Sequence, reusable_tokens: int) -> bool:
+        if self.active >= self.limits.max_sequences:
+            return False
+        size, count = self.limits.block_size, self._blocks_to_admit(sequence)
+        cached = self.pool.cached_prefix(sequence.block_hash(i, size) for i in range(reusable_tokens // size))
+        if self.pool.cost(count, cached) > self._admission_budget:
+            return False
+        sequence.blocks = self.pool.allocate(count, cached)
+        sequence.computed = sequence.scheduled = len(cached) * size
+        return True
+
+    def _confirm(self, sequence: Sequence, computed: int) -> None:
+        size = self.limits.block_size
+        for index in range(sequence.computed // size, computed // size):
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size))
+        sequence.computed = computed
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.scheduled > sequence.computed:
+            self._in_flight[-1].to_release.append(sequence.blocks)
+        else:
+            self.pool.release(sequence.blocks)
+        sequence.blocks = []
+
+    def _count_waiting(self, sequence: Sequence, sign: int) -> None:
+        self._waiting_tokens += sign * len(sequence)
+        self._waiting_blocks += sign * self._blocks_to_admit(sequence)

@@ -1,0 +1,54 @@
+"""One stream of tokens on a worker. The tokens are the truth; the rest can be recomputed."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.blocks import BlockHash, block_hash, root_hash
+from kvrelay.types import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    key: str
+    token_ids: list[int]
+    prompt_length: int
+    params: SamplingParams
+    choice: int = 0
+    cache_salt: str = ""
+    # It pauses after one token and keeps its blocks, for another worker to copy.
+    hands_off: bool = False
+    moved_in: bool = False
+
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0  # Tokens whose KV is stored.
+    scheduled: int = 0  # Those, and the ones in steps still in flight.
+    unconfirmed: int = 0  # Tokens that steps in flight will sample.
+    _hashes: list[BlockHash] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def max_length(self) -> int:
+        assert self.params.max_tokens is not None, "the router sets max_tokens"
+        return self.prompt_length + self.params.max_tokens
+
+    @property
+    def finished(self) -> bool:
+        stopped = len(self) > self.prompt_length and self.token_ids[-1] in self.params.stop_token_ids
+        return stopped or len(self) >= self.max_length
+
+    @property
+    def unscheduled(self) -> int:
+        """Tokens that a step could take up now."""
+        length = len(self) + self.unconfirmed
+        if self.unconfirmed and (self.hands_off or length >= self.max_length):
+            return 0
+        return length - self.scheduled
+
+    def block_hash(self, index: int, block_size: int) -> BlockHash:
+        while (known := len(self._hashes)) <= index:
+            parent = self._hashes[-1] if known else root_hash(self.cache_salt)
+            self._hashes.append(
+                block_hash(parent, self.token_ids[known * block_size : (known + 1) * block_size])
+            )
+        return self._hashes[index]

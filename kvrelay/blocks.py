@@ -1,0 +1,52 @@
+"""What router and workers must agree on about KV blocks: names, counts and order on the wire."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+BlockHash = bytes
+
+
+def root_hash(cache_salt: str) -> BlockHash:
+    """The parent of a sequence's first block. Sequences share cached blocks only under one salt."""
+    return hashlib.sha256(b"root" + cache_salt.encode()).digest()
+
+
+def block_hash(parent: BlockHash, token_ids: Sequence[int]) -> BlockHash:
+    """Names a full block by all the tokens up to its end, the same in every process."""
+    return hashlib.sha256(b"next" + parent + struct.pack(f"<{len(token_ids)}I", *token_ids)).digest()
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+def blocks_to_admit(length: int, max_length: int, block_size: int) -> int:
+    """A sequence is admitted with blocks for its tokens, and one block's room to grow."""
+    return blocks_for(min(length + block_size, max_length), block_size)
+
+
+@dataclass(frozen=True, slots=True)
+class KvRegion:
+    """Part of one sequence's KV, whatever its layout in a pool."""
+
+    layers: range
+    heads: range
+    tokens: range
+
+    def shape(self, head_size: int) -> tuple[int, ...]:
+        """The order of its values on the wire; the 2 is keys, then values."""
+        return len(self.layers), 2, len(self.heads), len(self.tokens), head_size
+
+
+@dataclass(frozen=True, slots=True)
+class KvGeometry:
+    layers: int
+    heads: int
+    head_size: int
+    value_bytes: int
+
+    def wire_bytes(self, region: KvRegion) -> int:
+        return math.prod(region.shape(self.head_size)) * self.value_bytes

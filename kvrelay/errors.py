@@ -1,0 +1,63 @@
+"""What can go wrong, for clients and inside the cluster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+
+class KvrelayError(Exception):
+    """The base of all errors. Each kind has one gRPC code and one HTTP status."""
+
+    grpc_code = grpc.StatusCode.INTERNAL
+    http_status = 500
+
+
+class InvalidRequestError(KvrelayError):
+    """The message begins with the field at fault and a colon."""
+
+    grpc_code = grpc.StatusCode.INVALID_ARGUMENT
+    http_status = 400
+
+    @property
+    def field(self) -> str:
+        return str(self).partition(":")[0]
+
+
+class UnknownModelError(InvalidRequestError):
+    grpc_code = grpc.StatusCode.NOT_FOUND
+    http_status = 404
+
+
+class OverloadedError(KvrelayError):
+    """A limit was reached: the router's queue, or the size of a message."""
+
+    grpc_code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
+
+
+class UnavailableError(KvrelayError):
+    """The router is out of reach, it has no worker, or the request's worker was lost."""
+
+    grpc_code = grpc.StatusCode.UNAVAILABLE
+    http_status = 503
+
+
+class DeadlineExceededError(KvrelayError):
+    grpc_code = grpc.StatusCode.DEADLINE_EXCEEDED
+    http_status = 504
+
+
+class StartupError(KvrelayError):
+    """A process cannot start. The message is one line for the operator."""
+
+
+@contextmanager
+def explained(attempt: str) -> Iterator[None]:
+    """Turns whatever a library raises over a user's files into a `StartupError`."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"{attempt}: {' '.join(str(error).split())}") from error
