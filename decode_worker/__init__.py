@@ -1,0 +1,25 @@
+"""The decode role: streams that were handed to this worker never wait for a prompt.
+
+Sequences that were submitted to it directly, as under colocated placement, get no such care.
+"""
+
+from collections.abc import Iterable
+
+from kvengine.scheduler import Scheduler
+from kvengine.sequence import Sequence
+
+
+class DecodeRole:
+    name = "decode"
+
+    def takes_move(self, scheduler: Scheduler) -> bool:
+        return True
+
+    def prompt_budget(self, budget: int, running: Iterable[Sequence]) -> int:
+        """Beside handed-over streams, prompts may at most double a step's tokens."""
+        streams = sum(sequence.moved_in for sequence in running)
+        return min(budget, streams) if streams else budget
+
+    def gives_up(self, preempted: Sequence) -> bool:
+        """The router sends it through the prefill pool again, where a recompute stalls nobody."""
+        return preempted.moved_in

@@ -1,0 +1,26 @@
+"""The `kvrelay` command."""
+
+import sys
+
+import typer
+
+from kvctl.client_commands import chat, generate, status
+from kvctl.serve_command import serve
+from kvrelay.errors import KvrelayError
+
+app = typer.Typer(
+    help="Serve language models with prefill and decode on separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, generate, chat, status):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvrelay")
+    except KvrelayError as error:
+        sys.exit(f"error: {error}")

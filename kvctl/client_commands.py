@@ -1,0 +1,149 @@
+"""The commands that talk to a running cluster."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from kvrelay import Client, InvalidRequestError, Message, Prompt, SamplingParams, UnavailableError
+from kvrelay.client import DEFAULT_ADDRESS
+
+Address = Annotated[str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router's gRPC address.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="The longest reply; by default, what the context allows.")
+]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int, typer.Option(help="Keep this many likely tokens; 0 keeps all.")]
+TopP = Annotated[float, typer.Option(help="Keep the likely tokens that make up this much probability.")]
+MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the top probability.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same reply.")]
+
+_STATUS_COLUMNS = {
+    "Worker": "{id}",
+    "PID": "{pid}",
+    "Running": "{running}",
+    "Waiting": "{waiting}",
+    "Blocks": "{kv_blocks_used}/{kv_blocks_total}",
+    "Prompt": "{prompt_tokens_computed}",
+    "Output": "{tokens_generated}",
+    "KV out/in": "{sent_mb:.0f}/{received_mb:.0f} MB",
+}
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue; - reads standard input.")],
+    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 128,
+    temperature: Temperature = 1.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text; may be repeated.")] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past an end-of-sequence token.")
+    ] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Continue a text."""
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+    )
+    with _connect(address) as client:
+        _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, params)
+
+
+def chat(
+    message: Annotated[
+        str | None, typer.Argument(help="Ask this and exit; without it, converse until Ctrl-D.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.7,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = None,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Talk to the model through its chat template."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
+    history = [Message(role="system", content=system)] if system else []
+    with _connect(address) as client:
+        if message is not None:
+            _print_reply(client, [*history, Message(role="user", content=message)], params)
+            return
+        client.model_info()  # Fails now if nothing is served, not after the user has typed.
+        for line in _typed_lines():
+            question = Message(role="user", content=line)
+            try:
+                history += [
+                    question,
+                    Message(role="assistant", content=_print_reply(client, [*history, question], params)),
+                ]
+            except InvalidRequestError as error:
+                print(f"error: {error}", file=sys.stderr)  # The conversation so far is kept.
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print what GET /status gives.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Show the workers, their load, and the tokens and KV that each has handled."""
+    with _connect(address) as client:
+        report = client.status(timeout=10)
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    print("{placement} placement, {requests} request(s), {queued} queued".format(**report))
+    table = Table(*_STATUS_COLUMNS, box=None, padding=(0, 1, 0, 0))
+    for worker in report["workers"]:
+        megabytes = {
+            "sent_mb": worker["kv_bytes_sent"] / 1e6,
+            "received_mb": worker["kv_bytes_received"] / 1e6,
+        }
+        table.add_row(*(cell.format(**worker, **megabytes) for cell in _STATUS_COLUMNS.values()))
+    Console(markup=False, width=200).print(table)
+
+
+@contextmanager
+def _connect(address: str) -> Iterator[Client]:
+    try:
+        with Client(address) as client:
+            yield client
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"no service from {address}; is `kvrelay serve` running there? ({error})"
+        ) from None
+
+
+def _typed_lines() -> Iterator[str]:
+    try:
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+    except EOFError:
+        return
+
+
+def _print_reply(client: Client, prompt: Prompt, params: SamplingParams) -> str:
+    texts = []
+    with closing(client.stream(prompt, params)) as parts:
+        for part in parts:
+            texts.append(part.text)
+            print(part.text, end="", flush=True)
+    print()
+    return "".join(texts)

@@ -1,0 +1,85 @@
+"""Finds a model's files, downloading them once for all the processes that will read them."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from kvrelay.errors import StartupError, explained
+from kvrelay.settings import Settings
+
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+_TEXT_FILES = [
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def locate_model(settings: Settings) -> Path:
+    """The config comes first, so that an unsupported model is refused before its weights download."""
+    folder = Path(settings.model).expanduser()
+    is_local, wants_weights = folder.is_dir(), settings.load_format != "dummy"
+    if not is_local:
+        folder = _fetch_config(settings).parent
+    _check_supported(settings.model, folder / "config.json")
+    if not is_local:
+        with explained(f"cannot download {settings.model}"):
+            # The snapshot's folder is named for its commit, which cannot change meanwhile.
+            patterns = _TEXT_FILES + _WEIGHT_FILES * wants_weights
+            snapshot_download(settings.model, revision=folder.name, allow_patterns=patterns)
+    if wants_weights and not _has_any(folder, _WEIGHT_FILES):
+        raise StartupError(
+            f"{settings.model} has no model.safetensors; --load-format dummy runs without weights"
+        )
+    return folder.absolute()
+
+
+def _has_any(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def _fetch_config(settings: Settings) -> Path:
+    name = settings.model
+    with explained(f"{name} is not a folder, and the hub did not give its config.json"):
+        try:
+            return Path(hf_hub_download(name, "config.json", revision=settings.revision))
+        except GatedRepoError:
+            raise StartupError(
+                f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+            ) from None
+        except RevisionNotFoundError:
+            raise StartupError(f"{name} has no revision {settings.revision!r}") from None
+        except (RepositoryNotFoundError, HFValidationError):
+            raise StartupError(
+                f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+            ) from None
+
+
+def _check_supported(name: str, config_path: Path) -> None:
+    with explained(f"cannot read {config_path}"):
+        config = json.loads(config_path.read_bytes())
+        architecture = (
+            config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"]
+        )[0]
+    if architecture not in ARCHITECTURES:
+        raise StartupError(
+            f"{name} is a {architecture}, which is not supported; these are: {', '.join(ARCHITECTURES)}"
+        )
+    if config.get("quantization_config"):
+        raise StartupError(
+            f"{name} is quantised, which is not supported; use its bf16, fp16 or fp32 checkpoint"
+        )

@@ -1,0 +1,30 @@
+"""Assembles a router process."""
+
+import asyncio
+
+import uvloop
+
+from kvctl.child import Launch, Supervisor
+from router.doors import Doors
+from router.router import Router
+from router.text import ModelText
+
+
+def run_router(_kind: str, launch: Launch, supervisor: Supervisor) -> None:
+    text = ModelText(launch.folder, tokenizer_required=launch.settings.load_format != "dummy")
+    uvloop.new_event_loop().run_until_complete(_serve(launch, text, supervisor))
+
+
+async def _serve(launch: Launch, text: ModelText, supervisor: Supervisor) -> None:
+    router = Router(launch.settings, text)
+    doors = Doors(router, launch.settings)
+
+    async def follow_supervisor() -> None:
+        addresses = await asyncio.to_thread(supervisor.receive)
+        router.links.connect(addresses)
+        await doors.wait_for_workers(len(addresses))
+        supervisor.tell(http=doors.http_url, grpc=doors.grpc_address)
+        while True:
+            router.links.connect(await asyncio.to_thread(supervisor.receive))
+
+    await asyncio.gather(doors.serve(), follow_supervisor())

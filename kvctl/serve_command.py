@@ -1,0 +1,54 @@
+"""Derives the flags of `kvrelay serve` from the settings."""
+
+import inspect
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from kvrelay.settings import Settings, load_settings
+
+
+def serve(config: Path | None, **flags: str | None) -> None:
+    """Run a router and workers on this machine.
+
+    Each flag is also a KVRELAY_* variable and a key in the config file.
+    """
+    from kvctl import supervisor  # The client commands start faster without it.
+
+    supervisor.serve(
+        load_settings({name: value for name, value in flags.items() if value is not None}, config)
+    )
+
+
+def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, declaration]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text, so that the settings check them alike wherever they came from."""
+    if name == "model":
+        return _parameter(name, str, typer.Argument(help=field.description, show_default=False))
+    choices = get_args(field.annotation)
+    is_number = int in (field.annotation, *choices)
+    metavar = "|".join(choices) if get_origin(field.annotation) is Literal else "N" if is_number else "TEXT"
+    default = "" if field.default is None else f" Default: {field.default}."
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=f"{field.description}{default}",
+        metavar=metavar,
+        show_default=False,
+    )
+    return _parameter(name, str, option)
+
+
+serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        *(_flag(name, field) for name, field in Settings.model_fields.items()),
+        _parameter(
+            "config", Path, typer.Option("--config", help="A YAML file of settings.", show_default=False)
+        ),
+    ]
+)

@@ -1,0 +1,88 @@
+"""A move's rules: how KV is cut into pieces, and when a receiver may trust it. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import xxhash
+
+from kvrelay.blocks import KvGeometry, KvRegion
+
+# Python's gRPC is fastest near this size.
+_PIECE_BYTES = 1 << 20
+
+
+class MoveError(Exception):
+    """The move cannot complete. The sequence is recomputed from its tokens instead."""
+
+
+class WithdrawnError(MoveError):
+    """One side no longer has the sequence, as is normal when a request ends in mid-move."""
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    """What a receiver asks a source for."""
+
+    key: str
+    kv_id: str
+    tokens: range
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    region: KvRegion
+    data: bytes
+    checksum: int
+
+    @classmethod
+    def of(cls, region: KvRegion, data: bytes) -> "Piece":
+        return cls(region, data, xxhash.xxh3_64_intdigest(data))
+
+
+def regions(geometry: KvGeometry, tokens: range) -> Iterator[KvRegion]:
+    """Cuts the KV of `tokens` into pieces of about one size, whatever the size of a block."""
+    heads = range(geometry.heads)
+    token_bytes = geometry.wire_bytes(KvRegion(range(1), heads, range(1)))
+    for run in _runs(tokens, _PIECE_BYTES // token_bytes):
+        for layers in _runs(range(geometry.layers), _PIECE_BYTES // (token_bytes * len(run))):
+            yield KvRegion(layers, heads, run)
+
+
+def _runs(whole: range, length: int) -> Iterator[range]:
+    length = max(1, length)
+    return (whole[start : start + length] for start in range(0, len(whole), length))
+
+
+class IncomingMove:
+    """The receiver's side. A sequence may run once two things have happened, in either order:
+    all its KV has arrived, and the router has made this worker its owner.
+    """
+
+    def __init__(self, geometry: KvGeometry, tokens: range) -> None:
+        self.tokens, self._geometry = tokens, geometry
+        self.arrived = False
+        self.new_token_ids: list[int] | None = None  # Given by the router, with ownership.
+        self._next_token = dict.fromkeys(product(range(geometry.layers), range(geometry.heads)), tokens.start)
+
+    def accept(self, piece: Piece) -> None:
+        """Raises unless the piece is whole and comes next; only then may it be written."""
+        region, geometry = piece.region, self._geometry
+        bounds = (
+            (region.layers, geometry.layers),
+            (region.heads, geometry.heads),
+            (region.tokens, self.tokens.stop),
+        )
+        if not all(0 <= span.start < span.stop <= limit for span, limit in bounds):
+            raise MoveError(f"{region} was not asked for")
+        cells = list(product(region.layers, region.heads))
+        if any(self._next_token[cell] != region.tokens.start for cell in cells):
+            raise MoveError(f"{region} is repeated or out of order")
+        if len(piece.data) != geometry.wire_bytes(region) or piece != Piece.of(region, piece.data):
+            raise MoveError(f"{region} is damaged")
+        self._next_token.update(dict.fromkeys(cells, region.tokens.stop))
+
+    def end_of_stream(self) -> None:
+        if (reached := min(self._next_token.values())) < self.tokens.stop:
+            raise MoveError(f"the stream ended at token {reached} of {self.tokens.stop}")
+        self.arrived = True

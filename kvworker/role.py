@@ -1,0 +1,12 @@
+"""A role is a policy over the one engine that every worker runs."""
+
+from typing import Protocol
+
+from kvengine.scheduler import Policy, Scheduler
+
+
+class Role(Policy, Protocol):
+    name: str
+
+    def takes_move(self, scheduler: Scheduler) -> bool:
+        """Whether to take in another worker's sequence, if there are blocks for it."""

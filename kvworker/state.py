@@ -1,0 +1,174 @@
+"""A worker's decisions: router commands and step results in, plans and events out. No I/O."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from kvengine.plan import Plan, Sampled
+from kvengine.scheduler import Limits, Scheduler
+from kvengine.sequence import Sequence
+from kvrelay.blocks import KvGeometry
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.wire import unpack_params
+from kvtransfer.move import IncomingMove, MoveError, Piece, Want, WithdrawnError
+from kvworker.role import Role
+
+
+@dataclass(frozen=True)
+class Pull:
+    """An order to fetch KV for the sequence `key`."""
+
+    key: str
+    address: str
+    want: Want
+
+
+class WorkerState:
+    def __init__(self, role: Role, limits: Limits, geometry: KvGeometry, kv_id: str) -> None:
+        self.scheduler = Scheduler(limits, role)
+        self.incoming: dict[str, IncomingMove] = {}
+        self.kv_bytes_sent = self.kv_bytes_received = 0
+        self._role, self._geometry, self._kv_id = role, geometry, kv_id
+        self._router_of: dict[str, Hashable] = {}
+        self._outboxes: dict[Hashable, list[pb.Event]] = {}
+
+    def attach(self, router: Hashable) -> None:
+        self._outboxes[router] = []
+
+    def detach(self, router: Hashable) -> None:
+        for key in [key for key, owner in self._router_of.items() if owner == router]:
+            self._forget(key)
+        del self._outboxes[router]
+
+    def handle(self, router: Hashable, command: pb.Command) -> Pull | None:
+        """Resume and Release may name a sequence that has already ended here."""
+        key = command.key
+        match command.WhichOneof("kind"):
+            case "submit":
+                self._router_of[key] = router
+                self.scheduler.add(_sequence(key, command.submit.sequence, hands_off=command.submit.hand_off))
+                self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
+            case "receive":
+                self._router_of[key] = router
+                return self._receive(key, command.receive)
+            case "resume" if key in self.incoming:
+                self.incoming[key].new_token_ids = list(command.resume.token_ids)
+                self._resume_if_complete(key)
+            case "release" if key in self._router_of:
+                self._forget(key)
+        return None
+
+    def take_events(self, router: Hashable) -> list[pb.Event]:
+        events, self._outboxes[router] = self._outboxes[router], []
+        return events
+
+    def load(self) -> pb.WorkerLoad:
+        scheduler = self.scheduler
+        return pb.WorkerLoad(
+            running=scheduler.active,
+            waiting=len(scheduler.waiting),
+            kv_blocks_used=scheduler.pool.used,
+            kv_blocks_spare=scheduler.spare_blocks,
+            backlog_tokens=scheduler.backlog_tokens,
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            tokens_generated=scheduler.tokens_generated,
+            kv_bytes_sent=self.kv_bytes_sent,
+            kv_bytes_received=self.kv_bytes_received,
+            preemptions=scheduler.preemptions,
+        )
+
+    def plan_step(self) -> Plan:
+        decision = self.scheduler.schedule()
+        for sequence in decision.given_up:
+            self._report_dropped(sequence.key)
+        for sequence in decision.admitted:
+            self._report(
+                pb.Event(key=sequence.key, admitted=pb.Event.Admitted(cached_tokens=sequence.computed))
+            )
+        return decision.plan
+
+    def finish_step(self, sampled: Sampled) -> None:
+        for sequence, token_ids in self.scheduler.apply(sampled):
+            tokens = pb.Event.Tokens(position=len(sequence) - len(token_ids), token_ids=token_ids)
+            self._report(pb.Event(key=sequence.key, tokens=tokens))
+            if sequence.finished:
+                del self._router_of[sequence.key]
+
+    def offered(self, want: Want) -> Sequence:
+        """The sequence that a peer may read. Ask again before each read: it may have been released."""
+        if want.kv_id != self._kv_id:
+            raise MoveError(f"KV id {want.kv_id} is not this worker's {self._kv_id}")
+        sequence = self.scheduler.running.get(want.key) or self.scheduler.held.get(want.key)
+        if sequence is None or not sequence.hands_off:
+            raise WithdrawnError(f"{want.key} is not on offer")
+        storable = len(sequence) if want.key in self.scheduler.running else sequence.computed
+        if not 0 <= want.tokens.start <= want.tokens.stop <= storable:
+            raise MoveError(f"{want.key} has no tokens {want.tokens}")
+        return sequence
+
+    def accept_piece(self, key: str, piece: Piece) -> list[int]:
+        """Checks a piece, and returns the blocks to write it to before anything else happens."""
+        self._move(key).accept(piece)
+        self.kv_bytes_received += len(piece.data)
+        return self.scheduler.held[key].blocks
+
+    def pull_ended(self, key: str) -> None:
+        self._move(key).end_of_stream()
+        self._report(pb.Event(key=key, arrived=pb.Event.Arrived()))
+        self._resume_if_complete(key)
+
+    def pull_failed(self, key: str) -> None:
+        if self.incoming.pop(key, None):
+            self.scheduler.remove(key)
+            self._report_dropped(key)
+
+    def _receive(self, key: str, order: pb.Command.Receive) -> Pull | None:
+        sequence = _sequence(key, order.sequence, moved_in=True)
+        if not (self._role.takes_move(self.scheduler) and self.scheduler.reserve(sequence)):
+            self._report_dropped(key)
+            return None
+        self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
+        lacking = range(sequence.computed, len(sequence))
+        self.incoming[key] = IncomingMove(self._geometry, lacking)
+        if not lacking:
+            self.pull_ended(key)
+            return None
+        return Pull(key, order.source_address, Want(order.source_key, self._kv_id, lacking))
+
+    def _move(self, key: str) -> IncomingMove:
+        if key not in self.incoming:
+            raise WithdrawnError(f"{key} was released")
+        return self.incoming[key]
+
+    def _resume_if_complete(self, key: str) -> None:
+        move = self.incoming[key]
+        if move.arrived and move.new_token_ids is not None:
+            del self.incoming[key]
+            self.scheduler.resume(key, move.new_token_ids)
+
+    def _forget(self, key: str) -> None:
+        del self._router_of[key]
+        self.incoming.pop(key, None)
+        self.scheduler.remove(key)
+
+    def _report(self, event: pb.Event) -> None:
+        self._outboxes[self._router_of[event.key]].append(event)
+
+    def _report_dropped(self, key: str) -> None:
+        self._report(pb.Event(key=key, dropped=pb.Event.Dropped()))
+        del self._router_of[key]
+
+
+def _sequence(
+    key: str, spec: pb.SequenceSpec, *, hands_off: bool = False, moved_in: bool = False
+) -> Sequence:
+    params = unpack_params(spec.sampling)
+    return Sequence(
+        key,
+        list(spec.token_ids),
+        spec.prompt_length,
+        params,
+        spec.choice,
+        spec.cache_salt,
+        hands_off,
+        moved_in,
+    )

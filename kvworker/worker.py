@@ -1,0 +1,95 @@
+"""A worker at run time.
+
+The event loop owns all state. One other thread runs the steps, and sees only their plans. So a
+command is answered at once, and KV moves, while a step computes.
+"""
+
+import asyncio
+import os
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from kvengine.engine import Engine
+from kvengine.plan import Sampled
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1 import worker_pb2_grpc as stubs
+from kvtransfer.transport import Transport
+from kvworker.changes import Changes
+from kvworker.mover import Mover
+from kvworker.role import Role
+from kvworker.state import WorkerState
+
+
+class Worker(stubs.WorkerServiceServicer):
+    def __init__(self, engine: Engine, role: Role, server: grpc.aio.Server, transport: Transport) -> None:
+        limits = engine.limits
+        self.state = WorkerState(role, limits, engine.geometry, engine.kv_id)
+        self.info = pb.WorkerInfo(
+            id=f"{role.name}-{secrets.token_hex(4)}",
+            role=role.name,
+            pid=os.getpid(),
+            kv_id=engine.kv_id,
+            kv_traits=engine.kv_traits,
+            numerics_id=engine.numerics_id,
+            vocab_size=engine.vocab_size,
+            max_sequence_tokens=engine.max_sequence_tokens,
+            block_size=limits.block_size,
+            kv_blocks_total=limits.num_blocks,
+            max_sequences=limits.max_sequences,
+            max_step_tokens=limits.max_step_tokens,
+        )
+        self._runner, self._changes = engine.runner, Changes()
+        self._mover = Mover(engine, self.state, self._changes, transport)
+        stubs.add_WorkerServiceServicer_to_server(self, server)
+
+    async def run_steps(self, *, overlap: bool = False) -> None:
+        """Never returns. With `overlap`, a step is planned before the last one's tokens are known.
+
+        That hides the planning behind a device's work. On a CPU there is nothing to hide it behind.
+        """
+        loop = asyncio.get_running_loop()
+        in_flight: deque[asyncio.Future[Sampled]] = deque()
+        with ThreadPoolExecutor(1, "step") as thread:
+            while True:
+                if plan := self.state.plan_step():
+                    in_flight.append(loop.run_in_executor(thread, self._runner.run, plan))
+                self._changes.announce()
+                if not in_flight:
+                    await self._changes.wait()
+                elif not (overlap and plan and len(in_flight) == 1):
+                    self.state.finish_step(await in_flight.popleft())
+
+    async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
+        router = object()
+        self.state.attach(router)
+        reporter = asyncio.create_task(self._report(router, context))
+        try:
+            async for request in requests:
+                for command in request.commands:
+                    if pull := self.state.handle(router, command):
+                        self._mover.start(pull)
+                self._after_commands()
+        finally:
+            reporter.cancel()
+            self.state.detach(router)
+            self._after_commands()
+
+    def _after_commands(self) -> None:
+        self._mover.cancel_released()
+        self._changes.announce()
+
+    async def _report(self, router: object, context: Any) -> None:
+        reported = self.state.load()
+        await context.write(pb.AttachResponse(info=self.info, load=reported))
+        while True:
+            events, load = self.state.take_events(router), self.state.load()
+            if events or load != reported:
+                reported = load
+                await context.write(pb.AttachResponse(load=load, events=events))
+            else:
+                await self._changes.wait()

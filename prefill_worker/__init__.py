@@ -1,0 +1,21 @@
+"""The prefill role: get first tokens out as fast as the arithmetic allows."""
+
+from collections.abc import Iterable
+
+from kvengine.scheduler import Scheduler
+from kvengine.sequence import Sequence
+
+
+class PrefillRole:
+    name = "prefill"
+
+    def takes_move(self, scheduler: Scheduler) -> bool:
+        """A stream that moved in would stall behind every chunk of the prompts queued here."""
+        return scheduler.backlog_tokens == 0
+
+    def prompt_budget(self, budget: int, running: Iterable[Sequence]) -> int:
+        return budget
+
+    def gives_up(self, preempted: Sequence) -> bool:
+        """Recomputing is this worker's own kind of work."""
+        return False

@@ -1,0 +1,1 @@
+"""The front doors, text, and the placement of each request. Imports no torch."""

@@ -1,0 +1,71 @@
+"""Turns a reply's tokens into text as they come, and cuts it at a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+# Some tokenizers drop a leading space unless they see what came before.
+_CONTEXT_TOKENS = 8
+_REPLACEMENT = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        # The stream holds back text that ends in a broken character, and would give the prompt's as ours.
+        while self._context and self._decode(self._context).endswith(_REPLACEMENT):
+            self._context.pop()
+        self._stream = DecodeStream(self._context, skip_special_tokens=True)
+        self._pending: list[int] = []
+
+    def add(self, token_id: int) -> str:
+        """The text that this token completes."""
+        self._pending.append(token_id)
+        try:
+            text = self._stream.step(self._tokenizer, token_id)
+        except Exception:  # Untyped. A stray byte made the decoder change text already sent.
+            text, self._context = self._decode(self._pending), []
+            self._stream = DecodeStream(skip_special_tokens=True)
+            self._pending.clear()
+        if text is None:
+            return ""
+        self._context = (self._context + self._pending)[-_CONTEXT_TOKENS:]
+        self._pending.clear()
+        return str(text)
+
+    def flush(self) -> str:
+        """What is left when the reply ends in mid-character."""
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        return after.removeprefix(before) if after.startswith(before) else self._decode(self._pending)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+
+
+class StopStrings:
+    """Holds back text that might be the start of a stop string, so that no part of one is sent."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = False
+        self._stops, self._held = stops, ""
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        safe = (
+            next((i for i in range(len(text)) if self._begins_stop(text[i:])), len(text))
+            if self._stops
+            else len(text)
+        )
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return self._held
+
+    def _begins_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)

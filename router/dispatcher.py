@@ -1,0 +1,202 @@
+"""A request's life in the router: reports in, commands out. No I/O.
+
+    queued --Submit--> prefill worker --Admitted--> Receive to a decode worker, which pulls the KV
+                             | first token
+                             v
+                       Resume to the decode worker, now the owner --Arrived--> Release to the donor
+
+Only the owner makes tokens, and only the router changes the owner, so tokens cannot come out of
+order. Each placement has a key of its own, and events under a released key are ignored. Whenever
+a sequence has nowhere to go on, it is queued again with its tokens so far.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay.errors import KvrelayError, OverloadedError, UnavailableError
+from kvrelay.settings import Placement
+from kvrelay.v1 import worker_pb2 as pb
+from router.placement import choose_route
+from router.workers import Demand, WorkerView
+
+NO_WORKER = "no worker is ready"
+
+
+class Output(Protocol):
+    def push(self, token_ids: list[int], cached_tokens: int) -> bool:
+        """Takes new tokens, and says whether they end the reply."""
+
+    def fail(self, error: KvrelayError) -> None: ...
+
+
+@dataclass(eq=False)
+class _Stay:
+    """One placement of a request on one worker."""
+
+    key: str
+    request: "_Request"
+    worker: WorkerView
+    hands_off: bool = False
+    arrived: bool = False
+
+
+@dataclass(eq=False)
+class _Request:
+    id: str
+    sequence: pb.SequenceSpec  # Grows as tokens come.
+    output: Output
+    epoch: int = 0
+    cached_tokens: int | None = None
+    owner: _Stay | None = None
+    receiver: _Stay | None = None  # The next owner.
+    donor: _Stay | None = None  # The last owner, until its KV has been copied.
+
+
+class Dispatcher:
+    """Commands collect in each worker's `outbox`."""
+
+    def __init__(self, placement: Placement, max_queued: int) -> None:
+        self.placement, self._max_queued = placement, max_queued
+        self.workers: list[WorkerView] = []
+        self.requests: dict[str, _Request] = {}
+        self.queue: OrderedDict[str, _Request] = OrderedDict()
+        self._stays: dict[str, _Stay] = {}
+
+    def submit(self, request_id: str, sequence: pb.SequenceSpec, output: Output) -> None:
+        if not self.workers:
+            raise UnavailableError(NO_WORKER)
+        if len(self.queue) >= self._max_queued:
+            raise OverloadedError(f"{self._max_queued} requests are already queued; try again later")
+        self.requests[request_id] = self.queue[request_id] = _Request(request_id, sequence, output)
+        self._place_queued()
+
+    def cancel(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            self._end(request)
+            self._place_queued()
+
+    def add_worker(self, worker: WorkerView) -> None:
+        self.workers.append(worker)
+        self._place_queued()
+
+    def remove_worker(self, worker: WorkerView) -> None:
+        self.workers.remove(worker)
+        for stay in [stay for stay in self._stays.values() if stay.worker is worker]:
+            if stay is stay.request.owner:
+                self._fail(stay.request, f"worker {worker.info.id} was lost")
+            else:
+                self._forget(stay)
+        if not self.workers:
+            for request in list(self.requests.values()):
+                self._fail(request, NO_WORKER)
+        self._place_queued()
+
+    def on_report(self, worker: WorkerView, report: pb.AttachResponse) -> None:
+        worker.load = report.load
+        for event in report.events:
+            if (stay := self._stays.get(event.key)) is None:
+                continue
+            match event.WhichOneof("kind"):
+                case "accepted":
+                    del worker.promised[stay.key]
+                case "admitted":
+                    self._on_admitted(stay, event.admitted.cached_tokens)
+                case "tokens":
+                    self._on_tokens(stay, event.tokens)
+                case "arrived":
+                    stay.arrived = True
+                    self._release_donor_if_copied(stay.request)
+                case "dropped":
+                    self._on_dropped(stay)
+        self._place_queued()
+
+    def _place_queued(self) -> None:
+        while request := next(iter(self.queue.values()), None):
+            sequence = request.sequence
+            max_length = sequence.prompt_length + sequence.sampling.max_tokens
+            if (
+                route := choose_route(self.placement, self.workers, len(sequence.token_ids), max_length)
+            ) is None:
+                return
+            del self.queue[request.id]
+            owner = request.owner = self._begin_stay(request, route.worker, route.demand)
+            if route.receiver:
+                owner.hands_off = True
+                request.receiver = self._begin_stay(request, *route.receiver)
+            submit = pb.Command.Submit(sequence=sequence, hand_off=owner.hands_off)
+            owner.worker.outbox.append(pb.Command(key=owner.key, submit=submit))
+
+    def _on_admitted(self, owner: _Stay, cached_tokens: int) -> None:
+        request = owner.request
+        if request.cached_tokens is None:
+            request.cached_tokens = cached_tokens
+        if receiver := request.receiver:
+            receive = pb.Command.Receive(
+                sequence=request.sequence, source_address=owner.worker.address, source_key=owner.key
+            )
+            receiver.worker.outbox.append(pb.Command(key=receiver.key, receive=receive))
+
+    def _on_tokens(self, stay: _Stay, tokens: pb.Event.Tokens) -> None:
+        request = stay.request
+        if stay is not request.owner or tokens.position != len(request.sequence.token_ids):
+            self._fail(request, f"worker {stay.worker.info.id} sent a token out of turn")
+            return
+        request.sequence.token_ids.extend(tokens.token_ids)
+        if request.output.push(list(tokens.token_ids), request.cached_tokens or 0):
+            self._end(request)
+        elif receiver := request.receiver:
+            request.donor, request.owner, request.receiver = stay, receiver, None
+            resume = pb.Command.Resume(token_ids=tokens.token_ids)
+            receiver.worker.outbox.append(pb.Command(key=receiver.key, resume=resume))
+            self._release_donor_if_copied(request)
+        elif stay.hands_off:
+            self._requeue(request)
+
+    def _on_dropped(self, stay: _Stay) -> None:
+        was_owner = stay is stay.request.owner
+        self._forget(stay)
+        if was_owner:
+            self._requeue(stay.request)
+
+    def _release_donor_if_copied(self, request: _Request) -> None:
+        if request.donor and request.owner and request.owner.arrived:
+            self._release(request.donor)
+
+    def _requeue(self, request: _Request) -> None:
+        self._release_all(request)
+        self.queue[request.id] = request
+        self.queue.move_to_end(request.id, last=False)
+
+    def _fail(self, request: _Request, reason: str) -> None:
+        self._end(request)
+        request.output.fail(UnavailableError(reason))
+
+    def _end(self, request: _Request) -> None:
+        self._release_all(request)
+        self.queue.pop(request.id, None)
+        del self.requests[request.id]
+
+    def _begin_stay(self, request: _Request, worker: WorkerView, demand: Demand) -> _Stay:
+        request.epoch += 1
+        key = f"{request.id}/{request.epoch}"
+        worker.promised[key] = demand
+        self._stays[key] = _Stay(key, request, worker)
+        return self._stays[key]
+
+    def _release_all(self, request: _Request) -> None:
+        for stay in (request.owner, request.receiver, request.donor):
+            if stay:
+                self._release(stay)
+
+    def _release(self, stay: _Stay) -> None:
+        stay.worker.outbox.append(pb.Command(key=stay.key, release=pb.Command.Release()))
+        self._forget(stay)
+
+    def _forget(self, stay: _Stay) -> None:
+        del self._stays[stay.key]
+        stay.worker.promised.pop(stay.key, None)
+        request = stay.request
+        request.owner, request.receiver, request.donor = (
+            None if other is stay else other for other in (request.owner, request.receiver, request.donor)
+        )

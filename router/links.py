@@ -1,0 +1,95 @@
+"""One long-lived stream to each worker, which carries the dispatcher's commands and reports."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from kvrelay.rpc import cluster_channel
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from router.dispatcher import Dispatcher
+from router.workers import WorkerView
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+class Links:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.membership_changed = asyncio.Event()
+        self._dispatcher = dispatcher
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._has_mail: dict[WorkerView, asyncio.Event] = {}
+
+    def connect(self, addresses: Collection[str]) -> None:
+        """Keeps a link to each of these workers, and to no other."""
+        for address in self._tasks.keys() - addresses:
+            self._tasks.pop(address).cancel()
+        for address in addresses:
+            if address not in self._tasks:
+                self._tasks[address] = asyncio.create_task(self._keep_link(address))
+
+    def flush(self) -> None:
+        """Call after anything that may have made the dispatcher give commands."""
+        for worker, has_mail in self._has_mail.items():
+            if worker.outbox:
+                has_mail.set()
+
+    async def _keep_link(self, address: str) -> None:
+        async with cluster_channel(address) as channel:
+            while True:
+                call = WorkerServiceStub(channel).Attach(wait_for_ready=True)  # type: ignore[call-arg]
+                try:
+                    await self._converse(address, call)
+                except grpc.aio.AioRpcError as error:
+                    log.warning("lost the worker at %s: %s", address, error.details())
+                except Exception:
+                    log.exception("dropped the link to %s", address)
+                finally:
+                    call.cancel()
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _converse(self, address: str, call: Any) -> None:
+        reports = aiter(call)
+        hello = await anext(reports)
+        worker = WorkerView(address, hello.info, hello.load)
+        self._warn_if_unlike(worker.info)
+        self._has_mail[worker] = asyncio.Event()
+        sender = asyncio.create_task(self._send_commands(worker, call))
+        self._dispatcher.add_worker(worker)
+        try:
+            self.membership_changed.set()
+            self.flush()
+            async for report in reports:
+                self._dispatcher.on_report(worker, report)
+                self.flush()
+        finally:
+            sender.cancel()
+            del self._has_mail[worker]
+            self._dispatcher.remove_worker(worker)
+            self.membership_changed.set()
+            self.flush()
+
+    async def _send_commands(self, worker: WorkerView, call: Any) -> None:
+        has_mail = self._has_mail[worker]
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The reading side reports it.
+            while await has_mail.wait():
+                has_mail.clear()
+                commands, worker.outbox = worker.outbox, []
+                await call.write(pb.AttachRequest(commands=commands))
+
+    def _warn_if_unlike(self, new: pb.WorkerInfo) -> None:
+        for old in (worker.info for worker in self._dispatcher.workers if worker.info.kv_id != new.kv_id):
+            pairs = {
+                name: (new.kv_traits.get(name), old.kv_traits.get(name))
+                for name in {*new.kv_traits, *old.kv_traits}
+            }
+            differences = "; ".join(
+                f"{name}: {a} against {b}" for name, (a, b) in sorted(pairs.items()) if a != b
+            )
+            log.warning("%s and %s will not exchange KV. They differ in %s", new.id, old.id, differences)

@@ -1,0 +1,51 @@
+"""What a router knows of a worker: its last report, and what has been sent to it since."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvrelay.blocks import blocks_to_admit
+from kvrelay.v1 import inference_pb2, worker_pb2
+
+
+class Demand(NamedTuple):
+    """What one placement asks of a worker."""
+
+    length: int
+    max_length: int
+    prompt_tokens: int
+
+
+@dataclass(eq=False)
+class WorkerView:
+    address: str
+    info: worker_pb2.WorkerInfo
+    load: worker_pb2.WorkerLoad
+    # Placements that `load` does not count yet, by key.
+    promised: dict[str, Demand] = field(default_factory=dict)
+    outbox: list[worker_pb2.Command] = field(default_factory=list)
+
+    @property
+    def sequences(self) -> int:
+        return self.load.running + self.load.waiting + len(self.promised)
+
+    @property
+    def backlog_tokens(self) -> int:
+        return self.load.backlog_tokens + sum(demand.prompt_tokens for demand in self.promised.values())
+
+    def has_room(self, demand: Demand) -> bool:
+        """A guess. The worker has the last word, since other routers send to it too."""
+        if self.sequences >= self.info.max_sequences:
+            return False
+        # Like the worker, keep back one block for each sequence.
+        promised = sum(self._blocks(other) + 1 for other in self.promised.values())
+        return self._blocks(demand) <= self.load.kv_blocks_spare - promised
+
+    def status(self) -> inference_pb2.WorkerStatus:
+        status = inference_pb2.WorkerStatus(state="ready", address=self.address)
+        for source in (self.info, self.load):
+            for name in set(source.DESCRIPTOR.fields_by_name) & set(status.DESCRIPTOR.fields_by_name):
+                setattr(status, name, getattr(source, name))
+        return status
+
+    def _blocks(self, demand: Demand) -> int:
+        return blocks_to_admit(demand.length, demand.max_length, self.info.block_size)
