@@ -68,9 +68,7 @@ async def _supervise(launch: Launch, roles: list[str]) -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop_signal, task.cancel)
     started = time.monotonic()
-    _say(
-        f"Starting a router and {len(roles)} worker(s) of {launch.threads} thread(s). A first run compiles kernels."
-    )
+    _say(f"Starting a router and {len(roles)} worker(s) of {launch.threads} thread(s) each")
     children: list[_Child] = []
     try:
         for kind in ("router", *roles):

@@ -82,9 +82,10 @@ def _pool_blocks(settings: Settings, memory_bytes: int, weight_bytes: int, block
     least = settings.num_kv_blocks or blocks_for(settings.max_model_len or 2, settings.block_size)
     if least * block_bytes > room:
         raise StartupError(
-            f"too little memory: a worker needs {_mib(weight_bytes)} for weights, {_mib(least * block_bytes)} for "
-            f"{least} KV block(s) and {_mib(_RUNTIME_BYTES)} to run, but its share of free memory is "
-            f"{_mib(memory_bytes)}; use fewer workers, a smaller model, or a lower --num-kv-blocks or --max-model-len"
+            f"too little memory: a worker needs {_mib(weight_bytes)} for weights, "
+            f"{_mib(least * block_bytes)} for {least} KV block(s) and {_mib(_RUNTIME_BYTES)} to run, "
+            f"but its share of free memory is {_mib(memory_bytes)}; use fewer workers, a smaller model, "
+            "or a lower --num-kv-blocks or --max-model-len"
         )
     return settings.num_kv_blocks or max(least, int(room * _POOL_SHARE) // block_bytes)
 

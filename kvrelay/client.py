@@ -148,26 +148,15 @@ class AsyncClient:
 def _request(
     kind: type[_Request], prompt: Prompt, params: SamplingParams | None, cache_salt: str
 ) -> _Request:
-    with _packing("prompt"):
-        packed = wire.pack_prompt(prompt)
-    with _packing("params"):
-        return kind(
-            prompt=packed, sampling=wire.pack_params(params or SamplingParams()), cache_salt=cache_salt
-        )
+    sampling = wire.pack_params(params or SamplingParams())
+    with wire.packing("prompt"):
+        return kind(prompt=wire.pack_prompt(prompt), sampling=sampling, cache_salt=cache_salt)
 
 
 def _model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
     return ModelInfo(
         info.name, info.max_model_len, info.vocab_size, list(info.eos_token_ids), info.has_chat_template
     )
-
-
-@contextmanager
-def _packing(argument: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise errors.InvalidRequestError(f"{argument}: {error}") from None
 
 
 @contextmanager

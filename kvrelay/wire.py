@@ -1,8 +1,11 @@
 """Converts between the plain types and their protobuf messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any, cast
 
+from kvrelay.errors import InvalidRequestError
 from kvrelay.types import Completion, FinishReason, Message, Prompt, SamplingParams, Usage
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -12,6 +15,15 @@ _REASON_CODES: dict[FinishReason | None, pb.FinishReason.ValueType] = {
     "length": pb.FINISH_REASON_LENGTH,
 }
 _REASONS = {code: reason for reason, code in _REASON_CODES.items()}
+
+
+@contextmanager
+def packing(field: str) -> Iterator[None]:
+    """Names the field whose value a message cannot carry."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{field}: {error}") from None
 
 
 def is_chat(prompt: Prompt) -> bool:
@@ -37,15 +49,18 @@ def unpack_prompt(prompt: pb.Prompt) -> Prompt:
 
 
 def pack_params(params: SamplingParams) -> pb.SamplingParams:
-    values = {field.name: getattr(params, field.name) for field in pb.SamplingParams.DESCRIPTOR.fields}
-    return pb.SamplingParams(**values | {"stop": params.stop_strings})
+    message = pb.SamplingParams()
+    values: dict[str, Any] = asdict(params) | {"stop": params.stop_strings}
+    for name, value in values.items():
+        with packing(name):
+            message.MergeFrom(pb.SamplingParams(**{name: value}))
+    return message
 
 
 def unpack_params(params: pb.SamplingParams) -> SamplingParams:
     values: dict[str, Any] = {field.name: value for field, value in params.ListFields()}
-    return SamplingParams(
-        **values | {"stop": tuple(params.stop), "stop_token_ids": tuple(params.stop_token_ids)}
-    )
+    values.update(stop=tuple(params.stop), stop_token_ids=tuple(params.stop_token_ids))
+    return SamplingParams(**values)
 
 
 def pack_completion(completion: Completion) -> pb.Completion:

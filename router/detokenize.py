@@ -5,33 +5,26 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-# Some tokenizers drop a leading space unless they see what came before.
-_CONTEXT_TOKENS = 8
+_MAX_CONTEXT_TOKENS = 8
 _REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
-        # The stream holds back text that ends in a broken character, and would give the prompt's as ours.
-        while self._context and self._decode(self._context).endswith(_REPLACEMENT):
-            self._context.pop()
-        self._stream = DecodeStream(self._context, skip_special_tokens=True)
-        self._pending: list[int] = []
+        self._start_after(prompt)
 
     def add(self, token_id: int) -> str:
         """The text that this token completes."""
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)
-        except Exception:  # Untyped. A stray byte made the decoder change text already sent.
-            text, self._context = self._decode(self._pending), []
-            self._stream = DecodeStream(skip_special_tokens=True)
-            self._pending.clear()
+        except Exception:  # Untyped. A stray byte made the decoder change text that was already sent.
+            text = self.flush()
+            self._start_after(self._pending)
         if text is None:
             return ""
-        self._context = (self._context + self._pending)[-_CONTEXT_TOKENS:]
+        self._context = (self._context + self._pending)[-_MAX_CONTEXT_TOKENS:]
         self._pending.clear()
         return str(text)
 
@@ -39,6 +32,17 @@ class Detokenizer:
         """What is left when the reply ends in mid-character."""
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
         return after.removeprefix(before) if after.startswith(before) else self._decode(self._pending)
+
+    def _start_after(self, token_ids: Sequence[int]) -> None:
+        """Some tokenizers drop a leading space unless text comes before it, so show them the last
+        whole characters. Broken ones would be held back, and then come out as part of the reply.
+        """
+        tail = list(token_ids[-_MAX_CONTEXT_TOKENS:])
+        runs = (tail[start:end] for end in range(len(tail), 0, -1) for start in reversed(range(end)))
+        whole = (run for run in runs if (text := self._decode(run)) and _REPLACEMENT not in text)
+        self._context: list[int] = next(whole, [])
+        self._pending: list[int] = []
+        self._stream = DecodeStream(self._context, skip_special_tokens=True)
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

@@ -43,7 +43,7 @@ class Links:
     async def _keep_link(self, address: str) -> None:
         async with cluster_channel(address) as channel:
             while True:
-                call = WorkerServiceStub(channel).Attach(wait_for_ready=True)  # type: ignore[call-arg]
+                call = WorkerServiceStub(channel).Attach(wait_for_ready=True)
                 try:
                     await self._converse(address, call)
                 except grpc.aio.AioRpcError as error:

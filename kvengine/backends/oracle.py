@@ -48,7 +48,7 @@ class TorchCache:
     def rotate_and_store(self, layer: int, qkv: Tensor, head_norms: Tensor | None) -> Tensor:
         spec, batch = self._spec, self._batch
         heads = qkv.view(len(qkv), -1, spec.head_size)
-        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        queries, keys, values = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         if head_norms is not None:
             queries = _rms_norm(queries, head_norms[0], spec.norm_epsilon)
             keys = _rms_norm(keys, head_norms[1], spec.norm_epsilon)
@@ -120,7 +120,7 @@ class TorchBackend:
         return functional.silu(gate) * up
 
     def mask(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
-        logits[row, ~allowed] = -torch.inf
+        logits[row, ~torch.from_numpy(allowed)] = -torch.inf
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]

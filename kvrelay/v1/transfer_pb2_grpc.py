@@ -45,7 +45,7 @@ class TransferServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Pull(self, request, context):
-        """Streams KV as the source computes it. ABORTED if the source does not offer the sequence.
+        """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

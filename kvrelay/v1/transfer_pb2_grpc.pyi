@@ -32,13 +32,13 @@ class TransferServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferServiceAsyncStub: ...
     Pull: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
-    """Streams KV as the source computes it. ABORTED if the source does not offer the sequence."""
+    """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Pull: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
-    """Streams KV as the source computes it. ABORTED if the source does not offer the sequence."""
+    """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -47,6 +47,6 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.PullRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.PullResponse], _abc.AsyncIterator[_transfer_pb2.PullResponse]]:
-        """Streams KV as the source computes it. ABORTED if the source does not offer the sequence."""
+        """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -134,4 +134,4 @@ def attend(
     `pages[s, i]` is its i-th page, which holds positions `starts[i]` to `starts[i + 1]`.
     """
     for part in prange(parts):
-        _attend_part(queries, kv, spans, pages, starts, window, out, np.int64(part), parts)
+        _attend_part(queries, kv, spans, pages, starts, window, out, int(part), parts)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kvengine.backends.cpu import attention, elementwise, kv_pages, matmul, sampling
 from kvengine.backends.cpu.jit import compiled
-from kvengine.backends.cpu.memory import Arena, lane_slots
+from kvengine.backends.cpu.memory import Arena, lane_slots, lazy_zeros
 from kvengine.backends.cpu.simd import LANES
 from kvengine.batch import Batch, Indices
 from kvengine.models.spec import ModelSpec
@@ -67,7 +67,7 @@ class PagedCache:
         self._pages_per_block = _vectors(block_size)
         half_page = LANES * LANES * _vectors(spec.head_size)
         shape = (spec.layers, num_blocks * self._pages_per_block, spec.kv_heads, 2, half_page)
-        self._kv = Arena().zeros(shape, dtype)
+        self._kv = lazy_zeros(shape, dtype)
         self._slots = lane_slots(dtype)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._angles_of = compiled(kv_pages.rotary_angles, threaded=False)

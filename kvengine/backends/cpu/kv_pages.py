@@ -84,9 +84,7 @@ def rotate_and_store(
     `norms` is empty, or the weights of a norm on each query head and on each key head.
     """
     for token in prange(len(qkv)):
-        _rotate_and_store_token(
-            np.int64(token), qkv, angles, norms, epsilon, cells[token], slots, kv, queries
-        )
+        _rotate_and_store_token(int(token), qkv, angles, norms, epsilon, cells[token], slots, kv, queries)
 
 
 def copy_tokens(kv: Any, cells: Any, slots: Any, plain: Any, first_head: int, into_pool: bool) -> None:

@@ -85,7 +85,7 @@ def _multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: 
 def multiply(x: Any, packed: Any, bias: Any, out: Any, parts: int) -> None:
     """`out[rows, panels * 16] = x @ weights.T + bias`."""
     for part in prange(parts):
-        first, end = share(len(packed), np.int64(part), parts)
+        first, end = share(len(packed), int(part), parts)
         _multiply_panels(x, packed, bias, out, first, end)
 
 

@@ -1,4 +1,4 @@
-"""Memory for weights and KV: untouched until it is used, and in huge pages where there are any."""
+"""Memory for weights and KV. It is aligned, reads as zeros, and costs nothing until it is written."""
 
 import math
 import mmap
@@ -21,8 +21,20 @@ def lane_slots(dtype: torch.dtype) -> NDArray[np.int64]:
     return np.array(BFLOAT16_LANE_SLOTS if dtype == torch.bfloat16 else range(LANES), np.int64)
 
 
+def _map(size: int, advice: str) -> NDArray[np.uint8]:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
+        memory.madvise(getattr(mmap, advice))
+    return np.frombuffer(memory, np.uint8)
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
+    """In small pages: with huge ones, the first block would cost 2 MB in every layer."""
+    return _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE").view(_STORAGE[dtype]).reshape(shape)
+
+
 class Arena:
-    """Hands out zeroed, aligned arrays from large mappings, so small ones get huge pages too."""
+    """Cuts arrays from large mappings, so that small matrices stream from huge pages too."""
 
     def __init__(self) -> None:
         self._spare: NDArray[np.uint8] = np.empty(0, np.uint8)
@@ -30,10 +42,7 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._spare):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._spare = np.frombuffer(slab, np.uint8)
+            self._spare = _map(max(size, _SLAB_BYTES), "MADV_HUGEPAGE")
         array = self._spare[:size].view(_STORAGE[dtype]).reshape(shape)
         self._spare = self._spare[size + -size % _CACHE_LINE :]
         return array

@@ -58,8 +58,8 @@ def _draw(logits: Any, temperature: float, top_k: float, top_p: float, min_p: fl
     floor = max(floor, np.float32(min_p))
 
     total = 0.0
-    for weight in weights:
-        total += weight if weight >= floor else 0.0
+    for token in range(vocabulary):
+        total += weights[token] if weights[token] >= floor else 0.0
     passed = 0.0
     for token in range(vocabulary):
         passed += weights[token] if weights[token] >= floor else 0.0

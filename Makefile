@@ -1,0 +1,47 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --disable-pip-version-check
+
+# The oldest supported generator, since stubs refuse a runtime older than it.
+PROTOC_PACKAGES := grpcio-tools==1.76.0 mypy-protobuf==5.1.0
+protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	proto/kvrelay/v1/*.proto
+
+.PHONY: serve test lint stubs check-stubs
+
+serve: .venv/.runtime
+	@exec $(BIN)/kvrelay serve "$(MODEL)" $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv-protoc/.ready
+	$(call protoc,.)
+
+check-stubs: .venv-protoc/.ready
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call protoc,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/kvrelay/v1 kvrelay/v1
+
+.venv/.runtime: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and sys.exit(); sys.exit("kvrelay needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-protoc/.ready: Makefile
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/python $(PIP_INSTALL) $(PROTOC_PACKAGES)
+	touch $@

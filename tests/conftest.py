@@ -1,0 +1,20 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.models import save_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama in bf16, with a tokenizer of one token per byte."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,90 @@
+"""What cannot start ends with one clear line and a non-zero exit."""
+
+import json
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.support.processes import FREE_PORTS, run
+
+
+def assert_refused(result, message):
+    [line] = [line for line in result.stderr.splitlines() if not line.startswith("Starting")]
+    assert re.match(f"error: .*{message}", line)
+    assert (result.returncode, result.stdout) == (1, "")
+
+
+class RefusingHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("some/gated", "is gated.*HF_TOKEN"),
+        ("some/unknown", "neither a folder nor a model on the hub"),
+        ("./no/such/folder", "neither a folder nor a model on the hub"),
+    ],
+)
+def test_a_model_that_cannot_be_had(hub, model, message):
+    assert_refused(run("serve", model, *FREE_PORTS, env=hub), message)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which is not supported.*LlamaForCausalLM"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "llama"}, "no model.safetensors"),
+        ([], "cannot read .*config.json"),
+    ],
+)
+def test_a_folder_that_cannot_be_served(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_refused(run("serve", tmp_path, *FREE_PORTS), message)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_taken_port(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(
+            run("serve", tiny, *FREE_PORTS, flag, port), f"{port}: Address already in use; change {flag}"
+        )
+
+
+def test_too_little_memory(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "intermediate_size": 10**9}))
+    assert_refused(run("serve", tmp_path, *FREE_PORTS, "--load-format", "dummy"), "too little memory")
+
+
+def test_no_router_to_talk_to():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert_refused(
+            run("generate", "Hi", "--address", f"127.0.0.1:{unused.getsockname()[1]}"), "kvrelay serve"
+        )

@@ -1,0 +1,105 @@
+"""`kvrelay serve` and the client commands, as real processes."""
+
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from kvrelay import UnavailableError
+from tests.support.cluster import seeded
+from tests.support.models import save_tiny_model
+from tests.support.processes import FREE_PORTS, KVRELAY, is_gone, run, serving, wait_until
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny, "--served-model-name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A model whose replies can outlast any test."""
+    return save_tiny_model(tmp_path_factory.mktemp("endless"), max_position_embeddings=1_000_000)
+
+
+def test_router_and_workers_are_separate_processes_and_the_router_has_no_torch(server):
+    workers = {worker["pid"] for worker in server.client.status()["workers"]}
+    [router] = [child for child in server.children if child.pid not in workers]
+    assert len(workers) == 2
+    if hasattr(router, "memory_maps"):
+        assert not any("libtorch" in mapping.path for mapping in router.memory_maps())
+
+
+def test_generate_prints_the_reply(server):
+    expected = server.client.generate("Hi", seeded(12, 5, top_k=20)).text
+    flags = ["--max-tokens", 12, "--seed", 5, "--top-k", 20, "--ignore-eos", "--address", server.address]
+    for result in (run("generate", "Hi", *flags), run("generate", "-", *flags, stdin="Hi")):
+        assert (result.returncode, result.stdout) == (0, f"{expected}\n")
+
+
+def test_chat_keeps_the_conversation_past_a_refused_message(server):
+    history, params = [], seeded(6, 5, temperature=0.7, ignore_eos=False)
+    for question in ("one", "two"):
+        history.append({"role": "user", "content": question})
+        history.append({"role": "assistant", "content": server.client.generate(history, params).text})
+    env = {"KVRELAY_ADDRESS": server.address}
+    result = run("chat", "--max-tokens", 6, "--seed", 5, stdin=f"one\n{'x' * 600}\ntwo\n", env=env)
+    assert result.stdout == f"{history[1]['content']}\n{history[3]['content']}\n"
+    assert "limit of 512" in result.stderr
+
+
+def test_status_lists_the_workers(server):
+    workers = json.loads(run("status", "--json", "--address", server.address).stdout)["workers"]
+    table = run("status", "--address", server.address).stdout
+    assert [worker["id"] for worker in workers] == [line.split()[0] for line in table.splitlines()[2:]]
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+def test_stopping_the_parent_leaves_no_orphan_and_no_hanging_client(endless, stop, status):
+    with serving(endless, "--decode-workers", 0) as server:
+        stream = server.client.stream("Hi", seeded(None))
+        next(stream)
+        server.process.send_signal(stop)
+        assert server.process.wait() == status
+        wait_until(lambda: all(map(is_gone, server.children)))
+        with pytest.raises(UnavailableError):
+            list(stream)
+
+
+def test_a_parent_killed_during_start_up_leaves_no_orphan(tiny):
+    with psutil.Popen([*KVRELAY, "serve", str(tiny), *FREE_PORTS]) as parent:
+        wait_until(lambda: len(parent.children()) == 3)
+        children = parent.children()
+        parent.kill()
+    wait_until(lambda: all(map(is_gone, children)))
+
+
+def test_a_lost_worker_gives_its_clients_an_error_and_the_rest_serve_on(endless):
+    with serving(endless, stderr=subprocess.PIPE) as server:
+        prefill, decode = (worker["pid"] for worker in server.client.status()["workers"])
+        expected = server.client.generate("Hi", seeded(20))
+
+        def lose(pid, how):
+            stream = server.client.stream("Hi", seeded(None))
+            next(stream), next(stream)
+            os.kill(pid, how)
+            with pytest.raises(UnavailableError):
+                list(stream)
+
+        lose(decode, signal.SIGSTOP)
+        assert server.client.generate("Hi", seeded(20)) == expected
+        os.kill(decode, signal.SIGCONT)
+        wait_until(
+            lambda: [worker["kv_blocks_used"] for worker in server.client.status()["workers"]] == [0, 0]
+        )
+        assert server.client.generate("Hi", seeded(20)) == expected
+
+        lose(decode, signal.SIGKILL)
+        assert server.client.generate("Hi", seeded(20)) == expected
+        lose(prefill, signal.SIGKILL)
+        assert server.process.wait() == 1
+        assert server.process.stderr.read().endswith("killed by signal 9, so nothing can be served\n")

@@ -1,0 +1,79 @@
+import json
+import shutil
+
+import psutil
+import pytest
+
+from kvrelay.errors import StartupError
+from tests.support.cluster import seeded, split_cluster, undisturbed
+from tests.support.models import engine_for
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+async def test_dummy_weights_need_only_a_config_and_agree_between_workers(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    [expected] = await undisturbed(tmp_path, [([1, 2, 3], seeded(20))], load_format="dummy")
+    async with split_cluster(tmp_path, load_format="dummy") as cluster:
+        reply = await cluster.client.generate([1, 2, 3], seeded(20))
+        assert (reply.token_ids, reply.text) == (expected, "")
+        assert cluster.decode.state.kv_bytes_received > 0
+
+
+def test_the_pool_is_sized_from_memory_and_touched_lazily(tiny):
+    engine_for(tiny)
+    before = psutil.Process().memory_info().rss
+    small, large = (engine_for(tiny, num_kv_blocks=None, memory_bytes=size << 20) for size in (1600, 2600))
+    assert large.limits.num_blocks == pytest.approx(2 * small.limits.num_blocks, rel=0.01)
+    assert large.limits.num_blocks * 4096 > 900 << 20
+    assert psutil.Process().memory_info().rss - before < 50 << 20
+
+
+def test_a_copy_of_a_model_has_its_kv_id_and_kernels_change_only_numerics(tiny, copy):
+    original, other = engine_for(tiny), engine_for(copy, kernels="torch", num_kv_blocks=9)
+    assert original.kv_id == other.kv_id
+    assert original.numerics_id != other.numerics_id
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"memory_bytes": 100 << 20}, "too little memory.* 100 MiB"),
+        ({"num_kv_blocks": 10**9}, "too little memory.*1000000000 KV block"),
+        ({"max_model_len": 513}, "513 is beyond the model's 512"),
+        ({"max_model_len": 200, "num_kv_blocks": 8}, "200 is beyond the KV pool's 128"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(tiny, settings, message):
+    with pytest.raises(StartupError, match=message):
+        engine_for(tiny, **settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not"),
+        ({"intermediate_size": 64}, r"has shape \(72, 100\); the config says \(72, 64\)"),
+        ({"num_hidden_layers": 3}, "cannot read model.layers.2"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(copy, changes, message):
+    edit_config(copy, **changes)
+    with pytest.raises(StartupError, match=message):
+        engine_for(copy)
+
+
+def test_a_truncated_shard_is_named(copy):
+    shard = sorted(copy.glob("*.safetensors"))[-1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(StartupError, match=shard.name):
+        engine_for(copy)

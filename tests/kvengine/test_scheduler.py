@@ -1,0 +1,144 @@
+import sys
+from collections import deque
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from decode_worker import DecodeRole
+from kvengine.scheduler import Limits, Scheduler
+from kvengine.sequence import Sequence
+from kvrelay import SamplingParams
+from prefill_worker import PrefillRole
+from tests.support.fake_device import FakeDevice, expected_tokens
+
+
+def sequence(key, prompt, max_tokens=4, stop=(), **more):
+    params = SamplingParams(max_tokens=max_tokens, seed=7, stop_token_ids=stop)
+    return Sequence(key, list(prompt), len(prompt), params, **more)
+
+
+def step(scheduler):
+    plan = scheduler.schedule().plan
+    scheduler.apply([[0] * len(chunk.draws) for chunk in plan])
+    return [(chunk.key, len(chunk)) for chunk in plan]
+
+
+REQUESTS = st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=12),
+    st.integers(1, 12),  # max_tokens
+    st.sampled_from([(), (0,)]),  # stop ids
+    st.integers(0, 15),  # the turn at which it comes
+    st.none() | st.integers(0, 15),  # the turns until it is cancelled
+)
+
+
+@given(
+    st.lists(REQUESTS, min_size=1, max_size=10),
+    st.integers(1, 4),
+    st.integers(0, 4),
+    st.integers(1, 6),
+    st.integers(1, 10),
+    st.booleans(),
+)
+def test_any_load_gives_undisturbed_tokens_within_the_budgets(
+    requests, block_size, extra_blocks, max_sequences, budget, overlap
+):
+    longest = max(len(prompt) + count for prompt, count, *_ in requests)
+    limits = Limits(block_size, -(-longest // block_size) + extra_blocks, max_sequences, budget)
+    scheduler, device, in_flight = Scheduler(limits, PrefillRole()), FakeDevice(block_size), deque()
+    sequences = [sequence(str(index), *request[:3]) for index, request in enumerate(requests)]
+    cancelled = set()
+    for turn in range(5000):
+        for one, (*_, arrival, patience) in zip(sequences, requests, strict=True):
+            if turn == arrival:
+                scheduler.add(one)
+            if patience is not None and turn == arrival + patience and not one.finished:
+                scheduler.remove(one.key)
+                cancelled.add(one)
+        if plan := scheduler.schedule().plan:
+            assert sum(map(len, plan)) <= budget
+            in_flight.append(plan)
+        holders = [one.blocks for one in scheduler.running.values()]
+        flying = [chunk.blocks for plan in in_flight for chunk in plan]
+        assert scheduler.pool.used >= len({block for blocks in holders + flying for block in blocks})
+        assert scheduler.active <= max_sequences
+        if in_flight and not (overlap and plan and len(in_flight) == 1):
+            scheduler.apply(device.run(in_flight.popleft()))
+        elif not in_flight and turn > 30:
+            break
+    for one, (prompt, *_) in zip(sequences, requests, strict=True):
+        expected, got = expected_tokens(prompt, one.params), one.token_ids[len(prompt) :]
+        assert got == (expected[: len(got)] if one in cancelled else expected)
+    assert (scheduler.pool.used, scheduler.backlog_tokens, scheduler.spare_blocks) == (
+        0,
+        0,
+        limits.num_blocks,
+    )
+
+
+def test_streams_decode_in_every_step_of_a_chunked_prompt():
+    scheduler = Scheduler(Limits(4, 64, 8, 8), PrefillRole())
+    scheduler.add(sequence("stream", [1, 2], 10))
+    scheduler.add(sequence("long", range(16)))
+    assert [step(scheduler) for _ in range(4)] == [
+        [("stream", 1 + (n == 6)), ("long", n)] for n in (6, 7, 3, 1)
+    ]
+
+
+def test_a_decode_worker_keeps_prompts_small_beside_streams_that_moved_in():
+    scheduler = Scheduler(Limits(4, 64, 8, 32), DecodeRole())
+    for key in "ab":
+        scheduler.reserve(sequence(key, [1, 2], moved_in=True))
+        scheduler.resume(key, [3])
+    scheduler.add(sequence("long", range(30)))
+    assert step(scheduler) == [("a", 1), ("b", 1), ("long", 2)]
+
+
+def test_blocks_are_freed_only_when_the_step_that_uses_them_ends():
+    scheduler = Scheduler(Limits(4, 8, 8, 8), PrefillRole())
+    scheduler.add(sequence("a", range(8)))
+    scheduler.schedule()
+    scheduler.remove("a")
+    assert scheduler.pool.used == 3
+    assert scheduler.apply([[0]]) == []
+    assert scheduler.pool.used == 0
+
+
+def test_blocks_are_cached_only_once_their_step_has_ended():
+    scheduler = Scheduler(Limits(4, 16, 8, 9), PrefillRole())
+    first, early, late = (sequence(key, range(9), 1) for key in "abc")
+    scheduler.add(first)
+    scheduler.schedule()
+    scheduler.add(early)
+    assert scheduler.schedule().plan[0].position == 0
+    scheduler.apply([[0]])
+    scheduler.add(late)
+    assert scheduler.schedule().plan[0].position == 8
+
+
+def test_a_step_may_yield_several_tokens_and_those_after_a_stop_are_dropped():
+    scheduler = Scheduler(Limits(4, 8, 8, 8), PrefillRole())
+    scheduler.add(one := sequence("a", [1], stop=(9,)))
+    scheduler.schedule()
+    assert scheduler.apply([[5, 9, 6]]) == [(one, [5, 9])]
+
+
+def test_work_per_step_does_not_grow_with_the_queue():
+    def lines_run(queued):
+        scheduler, lines = Scheduler(Limits(4, 64, 4, 16), PrefillRole()), []
+        for index in range(queued):
+            scheduler.add(sequence(str(index), [index] * 9))
+
+        def trace(frame, *_):
+            lines.append(frame.f_globals["__name__"].startswith("kvengine"))
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        for _ in range(20):
+            step(scheduler)
+            assert scheduler.backlog_tokens > 0 > scheduler.spare_blocks
+        sys.settrace(previous)
+        return sum(lines)
+
+    assert lines_run(100) == lines_run(10_000) > 0

@@ -1,0 +1,34 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvrelay import Client, InvalidRequestError, SamplingParams
+from kvrelay.blocks import block_hash, root_hash
+
+
+def python(code, **env):
+    return subprocess.check_output([sys.executable, "-c", code], env=os.environ | env, text=True).strip()
+
+
+def test_the_client_and_its_commands_import_nothing_heavy():
+    heavy = "{'torch', 'transformers', 'numba', 'numpy'}"
+    assert python(f"import sys, kvrelay, kvctl.cli; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_block_hashes_are_the_same_in_every_process():
+    code = "from kvrelay.blocks import *; print(block_hash(root_hash('salt'), [1, 2]).hex())"
+    assert {python(code, PYTHONHASHSEED=seed) for seed in "12"} == {
+        block_hash(root_hash("salt"), [1, 2]).hex()
+    }
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "field"),
+    [([2**40], None, "prompt"), (["a", "b"], None, "prompt"), ("a", SamplingParams(seed=2**70), "seed")],
+)
+def test_a_value_that_the_wire_cannot_carry_is_refused_by_name(prompt, params, field):
+    with Client("127.0.0.1:0") as client, pytest.raises(InvalidRequestError) as refusal:
+        client.generate(prompt, params)
+    assert refusal.value.field == field

@@ -1,0 +1,39 @@
+import pytest
+
+from kvrelay.errors import StartupError
+from kvrelay.settings import load_settings
+
+
+def test_flags_win_over_variables_which_win_over_the_file(tmp_path, monkeypatch):
+    (config := tmp_path / "config.yaml").write_text("model: m\nport: 1\ngrpc-port: 1\nblock_size: 1\n")
+    monkeypatch.setenv("KVRELAY_PORT", "2")
+    monkeypatch.setenv("KVRELAY_GRPC_PORT", "2")
+    settings = load_settings({"port": "3"}, config)
+    assert (settings.model, settings.port, settings.grpc_port, settings.block_size) == ("m", 3, 2, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_a_windows_editor_reads_as_a_clean_one(tmp_path, encoding):
+    (config := tmp_path / "config.yaml").write_bytes(
+        "model: modèle\r\nrevision:\r\nport: 9\r\n".encode(encoding)
+    )
+    assert load_settings({}, config) == load_settings({"model": "modèle", "port": 9})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no model was given"),
+        ("- a list", "must hold `name: value` lines"),
+        ("model: [", "cannot read"),
+        ("model: m\nprot: 1", "prot = 1: there is no such setting"),
+        ("model: m\nplacement: best", "placement = 'best': .*'strict' or 'colocated'"),
+        ("model: m\nblock-size: 0", "block-size = 0: .*greater than or equal to 1"),
+        ("model: m\nprefill-workers: 0\ndecode-workers: 0", "at least one worker"),
+    ],
+)
+def test_a_bad_setting_is_named_in_one_line(tmp_path, text, message):
+    (config := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(StartupError, match=message) as refusal:
+        load_settings({}, config)
+    assert "\n" not in str(refusal.value)

@@ -1,0 +1,88 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from router.detokenize import Detokenizer, StopStrings
+from router.text import ModelText
+from tests.support.models import BOS, EOS, byte_tokenizer
+
+BYTES = byte_tokenizer()
+
+
+def byte_ids(text):
+    return BYTES.encode(text, add_special_tokens=False).ids
+
+
+def sentencepiece():
+    """Ids below 256 are bytes. It decodes as Llama 2's does."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁one", "▁two", "▁three"]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def pieces_of(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return [*map(detokenizer.add, tokens), detokenizer.flush()]
+
+
+def test_split_characters_come_whole():
+    assert pieces_of(BYTES, byte_ids("a"), byte_ids("é漢🦊")) == ["", "é", "", "", "漢", "", "", "", "🦊", ""]
+
+
+@given(st.text(max_size=6), st.lists(st.integers(0, 257), max_size=20))
+def test_any_tokens_stream_as_they_decode(prompt, tokens):
+    assert "".join(pieces_of(BYTES, byte_ids(prompt), tokens)) == BYTES.decode(tokens)
+
+
+def test_a_prompt_that_ends_in_mid_character_does_not_leak_into_the_reply():
+    assert "".join(pieces_of(BYTES, byte_ids("secret 漢")[:-1], byte_ids("ok"))) == "ok"
+
+
+def test_a_leading_space_is_kept():
+    assert "".join(pieces_of(sentencepiece(), [256, 257], [258])) == " three"
+
+
+@given(st.text("a漢🦊é", max_size=6), st.text("a漢🦊é", max_size=6))
+def test_byte_fallback_continues_a_prompt_that_ends_in_bytes(prompt, reply):
+    assert (
+        "".join(pieces_of(sentencepiece(), [256, *prompt.encode()], [*reply.encode(), 258]))
+        == f"{reply} three"
+    )
+
+
+def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream():
+    text = "".join(pieces_of(sentencepiece(), [256], [*"é".encode(), 0xFF, 257, 258]))
+    assert text == "é\ufffd two three"
+
+
+def test_no_part_of_a_stop_string_is_sent():
+    stops = StopStrings(["END"])
+    assert [stops.add(text) for text in ("go E", "N", "D!")] == ["go ", "", ""]
+    assert stops.found
+
+
+@given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))
+def test_text_ends_before_the_stop_string_however_it_is_cut(pieces, stop):
+    stops, sent = StopStrings([stop]), ""
+    for piece in pieces:
+        sent += "" if stops.found else stops.add(piece)
+    assert sent + stops.flush() == "".join(pieces).partition(stop)[0]
+
+
+def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
+    text = ModelText(tiny, tokenizer_required=True)
+    assert text.encode("hi") == [BOS, *byte_ids("hi")]
+    assert text.encode_chat([{"role": "user", "content": "hi"}]) == [BOS, *byte_ids("[user]hi[assistant]")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_every_eos_id_of_the_generation_config_counts(tiny, tmp_path, encoding):
+    folder = shutil.copytree(tiny, tmp_path / "copy")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 9]}), encoding)
+    assert ModelText(folder, tokenizer_required=True).eos_token_ids == [3, 9, EOS]

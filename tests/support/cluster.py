@@ -1,0 +1,167 @@
+"""Real routers and workers, talking gRPC on loopback, inside the test's own event loop.
+
+Being in one process lets a test hold a step or tamper with a move at an exact moment.
+"""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+
+import httpx
+
+from kvctl.worker_process import ROLES
+from kvrelay import AsyncClient, SamplingParams
+from kvrelay.rpc import cluster_server
+from kvrelay.settings import Settings
+from kvtransfer.grpc_transport import GrpcTransport
+from kvworker.worker import Worker
+from router.doors import Doors
+from router.router import Router
+from router.text import ModelText
+from tests.support.models import engine_for
+
+BLOCK = 16
+
+
+def seeded(max_tokens, seed=1, **more):
+    return SamplingParams(max_tokens=max_tokens, seed=seed, **{"ignore_eos": True} | more)
+
+
+async def until(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110 (the state that tests watch has no event)
+            await asyncio.sleep(0.002)
+
+
+class TamperedTransport(GrpcTransport):
+    """`incoming` and `outgoing` each wrap a stream of pieces."""
+
+    incoming = outgoing = staticmethod(lambda pieces: pieces)
+
+    def offer(self, source):
+        super().offer(lambda want: self.outgoing(source(want)))
+
+    async def pull(self, address, want):
+        async with aclosing(super().pull(address, want)) as pieces:
+            async for piece in self.incoming(pieces):
+                yield piece
+
+
+class Steps:
+    """Lets a test stop a worker inside a step."""
+
+    def __init__(self, runner):
+        self._run, runner.run = runner.run, self._gated
+        self._open, self._condition, self.holding = threading.Event(), None, False
+
+    def hold(self, condition=lambda plan: True):
+        self._open.clear()
+        self._condition = condition
+
+    def release(self):
+        self._condition = None
+        self._open.set()
+
+    def _gated(self, plan):
+        if (condition := self._condition) and condition(plan):
+            self.holding = True
+            self._open.wait()
+            self.holding = False
+        return self._run(plan)
+
+
+class Node:
+    def __init__(self, role, engine):
+        self.engine, self.steps, self.server = engine, Steps(engine.runner), cluster_server()
+        self.transport = TamperedTransport(self.server)
+        self.worker = Worker(engine, ROLES[role], self.server, self.transport)
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
+
+
+class Cluster:
+    def __init__(self, folder, stack):
+        self.nodes, self.routers = [], []
+        self._folder, self._stack = folder, stack
+
+    async def add_worker(self, role, *, folder=None, overlap=False, **settings):
+        node = Node(role, engine_for(folder or self._folder, **settings))
+        await node.server.start()
+        self._stack.push_async_callback(node.transport.close)
+        self._stack.push_async_callback(node.server.stop, None)
+        self._run(node.worker.run_steps(overlap=overlap))
+        self._stack.callback(node.steps.release)
+        self.nodes.append(node)
+        return node
+
+    async def add_router(self, **settings):
+        """Returns a gRPC client and an HTTP client for it."""
+        settings = Settings(model="tiny", port=0, grpc_port=0, **settings)
+        router = Router(settings, ModelText(self._folder, tokenizer_required=False))
+        doors = Doors(router, settings)
+        self._run(doors.serve())
+        router.links.connect([node.address for node in self.nodes])
+        self._stack.callback(router.links.connect, [])
+        await doors.wait_for_workers(len(self.nodes))
+        self.routers.append(router)
+        self.address = doors.grpc_address
+        http = httpx.AsyncClient(base_url=doors.http_url, timeout=60, trust_env=False)
+        return [await self._stack.enter_async_context(client) for client in (AsyncClient(self.address), http)]
+
+    async def clean(self):
+        """Within 2 s, no worker holds a block and no router counts a request."""
+
+        def is_clean():
+            statuses = [router.status() for router in self.routers]
+            reported = [worker for status in statuses for worker in status.workers]
+            return not (
+                any(status.requests for status in statuses)
+                or any(worker.kv_blocks_used or worker.running or worker.waiting for worker in reported)
+                or any(node.scheduler.pool.used or node.state.incoming for node in self.nodes)
+            )
+
+        await until(is_clean, 2)
+
+    def _run(self, coroutine):
+        task = asyncio.create_task(coroutine)
+
+        async def stop():
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task  # Raises whatever it died of.
+
+        self._stack.push_async_callback(stop)
+
+
+@asynccontextmanager
+async def empty_cluster(folder):
+    async with AsyncExitStack() as stack:
+        yield Cluster(folder, stack)
+
+
+@asynccontextmanager
+async def split_cluster(folder, *, placement="strict", prefill=None, decode=None, **settings):
+    """One worker of each role. It must be clean at the end."""
+    async with empty_cluster(folder) as cluster:
+        cluster.prefill = await cluster.add_worker("prefill", **settings | (prefill or {}))
+        cluster.decode = await cluster.add_worker("decode", **settings | (decode or {}))
+        cluster.client, cluster.http = await cluster.add_router(placement=placement)
+        yield cluster
+        await cluster.clean()
+
+
+async def undisturbed(folder, requests, **settings):
+    """The tokens of each (prompt, params), run alone on one worker with a cold cache."""
+    async with empty_cluster(folder) as cluster:
+        await cluster.add_worker("prefill", **settings)
+        client, _ = await cluster.add_router()
+        return [
+            (await client.generate(prompt, params, cache_salt=str(index))).token_ids
+            for index, (prompt, params) in enumerate(requests)
+        ]
+
+
+async def tokens_of(client, requests):
+    """Sends them all at once."""
+    replies = await asyncio.gather(*(client.generate(prompt, params) for prompt, params in requests))
+    return [reply.token_ids for reply in replies]

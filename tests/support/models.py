@@ -1,0 +1,102 @@
+"""Tiny random checkpoints, and transformers as the oracle."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from kvengine.engine import build_engine
+from kvrelay.blocks import KvRegion
+from kvrelay.settings import Settings
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS = 256, 257
+VOCABULARY = 261
+
+# No size is a multiple of the kernels' vectors or tiles.
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+ARCHITECTURES = {
+    "llama2": {"model_type": "llama", "num_key_value_heads": 6, "dtype": torch.float16},
+    "llama3": {"model_type": "llama", "rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True},
+    "biased-llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "dtype": torch.float32},
+    "mistral": {"model_type": "mistral", "sliding_window": 21},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "rope_parameters": _YARN},
+}
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role not in ['system', 'user', 'assistant'] %}{{ raise_exception('unknown role') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+def save_tiny_model(folder, *, seed=0, model_type="llama", dtype=torch.bfloat16, **config):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SHAPE | config))
+    for name, parameter in model.named_parameters():
+        # Large enough that every weight, bias and norm sways the output.
+        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def reference_greedy(model, prompt, count):
+    model.generation_config.eos_token_id = None
+    tokens = torch.tensor([prompt])
+    output = model.generate(
+        tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=count
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def random_prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(256), k=length)
+
+
+def engine_for(folder, *, threads=1, memory_bytes=4 << 30, **settings):
+    settings = Settings(model=str(folder), **{"num_kv_blocks": 64} | settings)
+    return build_engine(settings, folder, memory_bytes=memory_bytes, threads=threads)
+
+
+def poison(engine):
+    """Fills the pool with NaN."""
+    size, geometry = engine.limits.block_size, engine.geometry
+    region = KvRegion(range(geometry.layers), range(geometry.heads), range(engine.limits.num_blocks * size))
+    engine.runner.cache.write(range(engine.limits.num_blocks), region, b"\xff" * geometry.wire_bytes(region))

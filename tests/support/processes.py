@@ -1,0 +1,51 @@
+"""`kvrelay serve` as a user runs it."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import psutil
+
+from kvrelay import Client
+
+KVRELAY = [sys.executable, "-m", "kvctl"]
+FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
+
+
+def run(*arguments, stdin="", env=None):
+    command = [*KVRELAY, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def serving(model, *flags, command=KVRELAY, **popen):
+    arguments = [*command, "serve", model, *FREE_PORTS, *flags]
+    with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            url, address = re.search(r"at (\S+) and grpc://(\S+)", process.stdout.readline()).groups()
+            children = psutil.Process(process.pid).children(recursive=True)
+            with Client(address) as client, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+                yield SimpleNamespace(
+                    process=process, children=children, address=address, client=client, http=http
+                )
+        finally:
+            process.terminate()
