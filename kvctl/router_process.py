@@ -1,6 +1,8 @@
 """Assembles a router process."""
 
 import asyncio
+import resource
+from contextlib import suppress
 
 import uvloop
 
@@ -11,6 +13,11 @@ from router.text import ModelText
 
 
 def run_router(_kind: str, launch: Launch, supervisor: Supervisor) -> None:
+    # Each HTTP request holds a socket, and shells often allow fewer than the queue can hold.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, 65536 + launch.settings.max_queued_requests)
+    with suppress(ValueError):  # macOS has a lower limit than it reports.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
     text = ModelText(launch.folder, tokenizer_required=launch.settings.load_format != "dummy")
     uvloop.new_event_loop().run_until_complete(_serve(launch, text, supervisor))
 

@@ -148,9 +148,13 @@ class AsyncClient:
 def _request(
     kind: type[_Request], prompt: Prompt, params: SamplingParams | None, cache_salt: str
 ) -> _Request:
-    sampling = wire.pack_params(params or SamplingParams())
+    if not isinstance(params, SamplingParams | None):
+        raise errors.InvalidRequestError("params: must be a SamplingParams")
     with wire.packing("prompt"):
-        return kind(prompt=wire.pack_prompt(prompt), sampling=sampling, cache_salt=cache_salt)
+        request = kind(prompt=wire.pack_prompt(prompt), sampling=wire.pack_params(params or SamplingParams()))
+    with wire.packing("cache_salt"):
+        request.cache_salt = cache_salt
+    return request
 
 
 def _model_info(info: pb.GetModelInfoResponse) -> ModelInfo:

@@ -31,9 +31,13 @@ def is_chat(prompt: Prompt) -> bool:
 
 
 def pack_prompt(prompt: Prompt) -> pb.Prompt:
+    if isinstance(prompt, bytes | Mapping):
+        raise TypeError("must be text, a list of token ids or a list of messages")
     if isinstance(prompt, str):
         return pb.Prompt(text=prompt)
     if is_chat(prompt):
+        if not all(isinstance(turn.get("content"), str) for turn in cast(Sequence[Message], prompt)):
+            raise TypeError("each message's content must be text")
         return pb.Prompt(
             chat=pb.Chat(messages=[pb.ChatMessage(**turn) for turn in cast(Sequence[Message], prompt)])
         )

@@ -10,6 +10,10 @@ _REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
+    _context: list[int]
+    _pending: list[int]
+    _stream: DecodeStream
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._start_after(prompt)
@@ -40,8 +44,8 @@ class Detokenizer:
         tail = list(token_ids[-_MAX_CONTEXT_TOKENS:])
         runs = (tail[start:end] for end in range(len(tail), 0, -1) for start in reversed(range(end)))
         whole = (run for run in runs if (text := self._decode(run)) and _REPLACEMENT not in text)
-        self._context: list[int] = next(whole, [])
-        self._pending: list[int] = []
+        self._context = next(whole, [])
+        self._pending = []
         self._stream = DecodeStream(self._context, skip_special_tokens=True)
 
     def _decode(self, token_ids: list[int]) -> str:

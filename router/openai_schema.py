@@ -1,9 +1,9 @@
 """The shapes of OpenAI's completions API."""
 
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.types import Completion, SamplingParams, Usage
@@ -13,7 +13,7 @@ from kvrelay.types import Completion, SamplingParams, Usage
 _LACKING: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
+    "echo": (),
     "logprobs": (),
     "suffix": ("",),
     "logit_bias": ({},),
@@ -29,6 +29,14 @@ _EXPECTED = {
 }
 
 
+def _unwrap(prompt: object) -> object:
+    """Many clients send even one prompt in a list."""
+    match prompt:
+        case [str() | list() as only]:
+            return only
+    return prompt
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
@@ -38,7 +46,7 @@ class CompletionRequest(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow")
 
-    prompt: str | list[int]
+    prompt: Annotated[str | list[int], BeforeValidator(_unwrap)]
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -62,7 +70,12 @@ class CompletionRequest(BaseModel):
             field = str(first["loc"][0]) if first["loc"] else "body"
             raise InvalidRequestError(f"{field}: {_EXPECTED.get(field, first['msg'])}") from None
         for field, value in (request.model_extra or {}).items():
-            if field in _LACKING and value is not None and value not in _LACKING[field]:
+            if (
+                field in _LACKING
+                and value is not None
+                and value is not False
+                and value not in _LACKING[field]
+            ):
                 raise InvalidRequestError(f"{field}: not supported")
         return request
 

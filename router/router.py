@@ -40,7 +40,7 @@ class Router:
             raise UnknownModelError(f"model: {model[:100]!r} is not served here; {self.model_name!r} is")
         info = self.model_info()
         validation.check_params(params, cache_salt, info)
-        token_ids = await self._tokenize(prompt)
+        token_ids = await self._tokenize(prompt, info.max_model_len)
         validation.check_prompt(token_ids, params, info)
         params = validation.with_defaults(params, len(token_ids), info)
 
@@ -83,11 +83,11 @@ class Router:
             workers=[worker.status() for worker in workers],
         )
 
-    async def _tokenize(self, prompt: Prompt) -> list[int]:
+    async def _tokenize(self, prompt: Prompt, limit: int) -> list[int]:
         if not prompt:
             return []
         if isinstance(prompt, str):
-            return await asyncio.to_thread(self._text.encode, prompt)
+            return await asyncio.to_thread(self._text.encode, prompt, limit)
         if wire.is_chat(prompt):
-            return await asyncio.to_thread(self._text.encode_chat, cast(Sequence[Message], prompt))
+            return await asyncio.to_thread(self._text.encode_chat, cast(Sequence[Message], prompt), limit)
         return list(cast(Sequence[int], prompt))

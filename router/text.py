@@ -13,6 +13,8 @@ from kvrelay.errors import InvalidRequestError, StartupError, explained
 from kvrelay.types import Message
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# More than cutting a text in mid-word can add.
+_CUT_TOKENS = 256
 
 
 class ModelText:
@@ -23,7 +25,7 @@ class ModelText:
         self.tokenizer: Tokenizer | None = None
         eos_ids = _eos_ids(folder / "generation_config.json") or _eos_ids(folder / "config.json")
         if any((folder / name).exists() for name in _VOCABULARY_FILES):
-            with explained(f"cannot load the tokenizer in {folder}"):
+            with explained(f"cannot load the config and tokenizer in {folder}"):
                 self._wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 self.tokenizer = self._wrapper.backend_tokenizer
                 self._wrapper.backend_tokenizer.no_truncation()
@@ -34,13 +36,26 @@ class ModelText:
         self.eos_token_ids: list[int] = sorted({token for token in eos_ids if token is not None})
         self.has_chat_template = bool(self._wrapper and self._wrapper.chat_template)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenising takes over 100 bytes a character, so a text far past `limit` is refused by its start."""
         if self.tokenizer is None:
             raise InvalidRequestError("prompt: this model has no tokenizer, so send token ids")
-        # Only the batch call lets other threads run meanwhile.
-        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        characters = 8 * limit + _CUT_TOKENS
+        while True:
+            # Only the batch call lets other threads run meanwhile.
+            [encoding] = self.tokenizer.encode_batch_fast(
+                [text[:characters]], add_special_tokens=add_special_tokens
+            )
+            if characters >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > limit + _CUT_TOKENS:
+                raise InvalidRequestError(
+                    f"prompt: its first {characters} characters are {len(encoding)} tokens, "
+                    f"past the limit of {limit}"
+                )
+            characters *= 2
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
         if not self.has_chat_template:
             raise InvalidRequestError("messages: this model has no chat template, so send text")
         for message in messages:
@@ -52,7 +67,7 @@ class ModelText:
             )
         except TemplateError as error:
             raise InvalidRequestError(f"messages: the chat template refuses them: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # The template has put them in.
+        return self.encode(text, limit, add_special_tokens=False)  # The template has put them in.
 
 
 def _eos_ids(path: Path) -> list[int | None]:

@@ -1,6 +1,5 @@
 """Every check on a request. What passes here cannot harm a worker."""
 
-import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +8,8 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.types import ModelInfo, SamplingParams
 
 MAX_REQUEST_BYTES = 16 << 20
+# Far above this, float32 can no longer rank the tokens.
+MAX_TEMPERATURE = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKEN_IDS = 256
@@ -21,7 +22,7 @@ def check_params(params: SamplingParams, cache_salt: str, model: ModelInfo) -> N
             raise InvalidRequestError(f"{field}: must be {rule}, not {getattr(params, field)}")
 
     require("max_tokens", params.max_tokens is None or params.max_tokens >= 1, "at least 1")
-    require("temperature", 0 <= params.temperature < math.inf, "finite and at least 0")
+    require("temperature", 0 <= params.temperature <= MAX_TEMPERATURE, f"from 0 to {MAX_TEMPERATURE}")
     require("top_k", -1 <= params.top_k < 2**31, "from 1 to 2^31 - 1, or 0 or -1 for no limit")
     require("top_p", 0 < params.top_p <= 1, "above 0 and at most 1")
     require("min_p", 0 <= params.min_p <= 1, "from 0 to 1")

@@ -26,7 +26,14 @@ def test_block_hashes_are_the_same_in_every_process():
 
 @pytest.mark.parametrize(
     ("prompt", "params", "field"),
-    [([2**40], None, "prompt"), (["a", "b"], None, "prompt"), ("a", SamplingParams(seed=2**70), "seed")],
+    [
+        ([2**40], None, "prompt"),
+        (["a", "b"], None, "prompt"),
+        (b"hi", None, "prompt"),
+        ({"role": "user", "content": "hi"}, None, "prompt"),
+        ("a", {"seed": 1}, "params"),
+        ("a", SamplingParams(seed=2**70), "seed"),
+    ],
 )
 def test_a_value_that_the_wire_cannot_carry_is_refused_by_name(prompt, params, field):
     with Client("127.0.0.1:0") as client, pytest.raises(InvalidRequestError) as refusal:

@@ -87,6 +87,7 @@ async def test_a_stop_string_cuts_the_text_in_decode(cluster):
         ("temperature", float("nan")),
         ("temperature", float("inf")),
         ("temperature", -1),
+        ("temperature", 1e9),
         ("top_k", -2),
         ("top_p", 0),
         ("top_p", 1.5),
@@ -131,7 +132,16 @@ async def test_a_bad_body_is_refused_by_name(cluster, content, status, field):
 
 
 async def test_nulls_neutral_values_and_unknown_fields_change_nothing(cluster):
-    extras = {"stop": None, "top_p": None, "n": 1, "logprobs": None, "presence_penalty": 0.0, "novelty": 1}
+    extras = {
+        "stop": None,
+        "top_p": None,
+        "n": 1,
+        "logprobs": None,
+        "presence_penalty": 0.0,
+        "novelty": 1,
+        "prompt": ["Hello"],
+        "echo": False,
+    }
     plain, other = [await cluster.http.post("/v1/completions", json=BODY | more) for more in ({}, extras)]
     assert plain.json()["choices"] == other.json()["choices"]
 
