@@ -9,7 +9,7 @@ protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/kvrelay/v1/*.proto
 
-.PHONY: serve test lint stubs check-stubs
+.PHONY: serve test lint stubs check-stubs gpu-check
 
 serve: .venv/.runtime
 	@exec $(BIN)/kvrelay serve "$(MODEL)" $(ARGS)
@@ -22,6 +22,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Uses $(PYTHON) as it is, and installs nothing.
+gpu-check:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m kvbench.gpu_check $(ARGS)
 
 stubs: .venv-protoc/.ready
 	$(call protoc,.)

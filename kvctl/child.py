@@ -25,7 +25,10 @@ class Launch(BaseModel):
     settings: Settings
     folder: Path
     memory_bytes: int
-    threads: int
+    cores: int
+    board_descriptor: int | None  # Set if the workers share those cores.
+    workers: int
+    index: int = 0  # Among the workers.
 
 
 class Supervisor:

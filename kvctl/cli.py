@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from kvctl.bench_commands import bench
 from kvctl.client_commands import chat, generate, status
 from kvctl.serve_command import serve
 from kvrelay.errors import KvrelayError
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 for command in (serve, generate, chat, status):
     app.command()(command)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

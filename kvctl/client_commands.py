@@ -10,7 +10,15 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay import Client, InvalidRequestError, Message, Prompt, SamplingParams, UnavailableError
+from kvrelay import (
+    Client,
+    DeadlineExceededError,
+    InvalidRequestError,
+    Message,
+    Prompt,
+    SamplingParams,
+    UnavailableError,
+)
 from kvrelay.client import DEFAULT_ADDRESS
 
 Address = Annotated[str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router's gRPC address.")]
@@ -26,12 +34,14 @@ Seed = Annotated[int | None, typer.Option(help="The same seed gives the same rep
 _STATUS_COLUMNS = {
     "Worker": "{id}",
     "PID": "{pid}",
+    "Device": "{device}",
     "Running": "{running}",
     "Waiting": "{waiting}",
     "Blocks": "{kv_blocks_used}/{kv_blocks_total}",
     "Prompt": "{prompt_tokens_computed}",
     "Output": "{tokens_generated}",
     "KV out/in": "{sent_mb:.0f}/{received_mb:.0f} MB",
+    "Via": "{kv_transport}",
 }
 
 
@@ -86,8 +96,11 @@ def chat(
         if message is not None:
             _print_reply(client, [*history, Message(role="user", content=message)], params)
             return
-        client.model_info()  # Fails now if nothing is served, not after the user has typed.
+        opening = len(history)
         for line in _typed_lines():
+            if line == "/clear":
+                del history[opening:]
+                continue
             question = Message(role="user", content=line)
             try:
                 history += [
@@ -95,7 +108,7 @@ def chat(
                     Message(role="assistant", content=_print_reply(client, [*history, question], params)),
                 ]
             except InvalidRequestError as error:
-                print(f"error: {error}", file=sys.stderr)  # The conversation so far is kept.
+                print(f"error: {error} (the conversation is kept; /clear forgets it)", file=sys.stderr)
 
 
 def status(
@@ -121,13 +134,12 @@ def status(
 
 @contextmanager
 def _connect(address: str) -> Iterator[Client]:
-    try:
-        with Client(address) as client:
-            yield client
-    except UnavailableError as error:
-        raise UnavailableError(
-            f"no service from {address}; is `kvrelay serve` running there? ({error})"
-        ) from None
+    with Client(address) as client:
+        try:
+            client.status(timeout=10)
+        except (UnavailableError, DeadlineExceededError):
+            raise UnavailableError(f"no router answers at {address}; is `kvrelay serve` running?") from None
+        yield client
 
 
 def _typed_lines() -> Iterator[str]:

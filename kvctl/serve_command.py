@@ -31,8 +31,10 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, so that the settings check them alike wherever they came from."""
     if name == "model":
         return _parameter(name, str, typer.Argument(help=field.description, show_default=False))
+    if field.annotation is bool:
+        return _parameter(name, bool, typer.Option(f"--{name.replace('_', '-')}", help=field.description))
     choices = get_args(field.annotation)
-    is_number = int in (field.annotation, *choices)
+    is_number = {int, float} & {field.annotation, *choices}
     metavar = "|".join(choices) if get_origin(field.annotation) is Literal else "N" if is_number else "TEXT"
     default = "" if field.default is None else f" Default: {field.default}."
     option = typer.Option(
@@ -48,7 +50,11 @@ serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
         *(_flag(name, field) for name, field in Settings.model_fields.items()),
         _parameter(
-            "config", Path, typer.Option("--config", help="A YAML file of settings.", show_default=False)
+            "config",
+            Path,
+            typer.Option(
+                "--config", envvar="KVRELAY_CONFIG", help="A YAML file of settings.", show_default=False
+            ),
         ),
     ]
 )

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import time
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -13,6 +14,8 @@ from typing import Any
 from kvctl.child import Launch
 from kvctl.model_files import locate_model
 from kvctl.resources import free_memory_bytes, usable_cores
+from kvengine.cores import BOARD_BYTES_PER_WORKER
+from kvengine.sizing import HOST_RUNTIME_BYTES, mib
 from kvrelay.errors import KvrelayError, StartupError
 from kvrelay.rpc import listening_socket
 from kvrelay.settings import Settings
@@ -52,13 +55,22 @@ def serve(settings: Settings) -> None:
         listening_socket(settings.host, settings.grpc_port, "--grpc-port").close()
     folder = locate_model(settings)
     roles = ["prefill"] * settings.prefill_workers + ["decode"] * settings.decode_workers
-    launch = Launch(
-        settings=settings,
-        folder=folder,
-        memory_bytes=max(0, free_memory_bytes() - _ROUTER_BYTES) // len(roles),
-        threads=max(1, usable_cores() // len(roles)),
-    )
-    with suppress(asyncio.CancelledError):
+    memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // len(roles)
+    if memory_bytes < HOST_RUNTIME_BYTES:  # Starting them just to hear so could exhaust the machine.
+        raise StartupError(
+            f"too little memory: each of {len(roles)} worker(s) needs {mib(HOST_RUNTIME_BYTES)} before its "
+            f"weights, but its share of free memory is {mib(memory_bytes)}; use fewer workers"
+        )
+    with tempfile.TemporaryFile() as board, suppress(asyncio.CancelledError):
+        board.truncate(BOARD_BYTES_PER_WORKER * len(roles))
+        launch = Launch(
+            settings=settings,
+            folder=folder,
+            memory_bytes=memory_bytes,
+            cores=settings.threads_per_worker or usable_cores(),
+            board_descriptor=None if settings.threads_per_worker else board.fileno(),
+            workers=len(roles),
+        )
         asyncio.run(_supervise(launch, roles))
 
 
@@ -68,22 +80,13 @@ async def _supervise(launch: Launch, roles: list[str]) -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop_signal, task.cancel)
     started = time.monotonic()
-    _say(f"Starting a router and {len(roles)} worker(s) of {launch.threads} thread(s) each")
+    _say(f"Starting a router and {len(roles)} worker(s); a first start also compiles kernels")
     children: list[_Child] = []
     try:
-        for kind in ("router", *roles):
-            children.append(await _spawn(kind, launch))
+        for index, kind in enumerate(("router", *roles), -1):
+            children.append(await _spawn(kind, launch.model_copy(update={"index": index})))
         router, *workers = children
-        addresses: dict[_Child, str] = {}
-
-        async def introduce_workers() -> None:
-            hellos = await asyncio.gather(*(worker.ready() for worker in workers))
-            addresses.update(
-                (worker, hello["address"]) for worker, hello in zip(workers, hellos, strict=True)
-            )
-            router.tell(list(addresses.values()))
-
-        doors, _ = await asyncio.gather(router.ready(), introduce_workers())
+        doors, addresses = await _start_up(router, workers)
         name, seconds = launch.settings.public_name, time.monotonic() - started
         print(
             f"Serving {name} at {doors['http']} and grpc://{doors['grpc']} after {seconds:.1f} s", flush=True
@@ -96,19 +99,45 @@ async def _supervise(launch: Launch, roles: list[str]) -> None:
         await asyncio.gather(*(child.process.wait() for child in children))
 
 
+async def _start_up(router: _Child, workers: list[_Child]) -> tuple[dict[str, str], dict[_Child, str]]:
+    """Returns the router's addresses and the workers'. Until then, any child's end is fatal."""
+    addresses: dict[_Child, str] = {}
+
+    async def follow(worker: _Child) -> None:
+        addresses[worker] = (await worker.ready())["address"]
+        if len(addresses) == len(workers):
+            router.tell(list(addresses.values()))
+        raise StartupError(f"{await worker.ended()} while the others were starting")
+
+    tasks: list[asyncio.Task[Any]] = [
+        asyncio.create_task(router.ready()),
+        *(asyncio.create_task(follow(worker)) for worker in workers),
+    ]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result(), addresses  # Only the router's task can end without an error.
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def _spawn(kind: str, launch: Launch) -> _Child:
-    threads = str(launch.threads)
-    quiet: dict[str, Any] = {
+    torch_threads = launch.settings.threads_per_worker or max(1, launch.cores // launch.workers)
+    threads = {"OMP_NUM_THREADS": str(torch_threads), "NUMBA_NUM_THREADS": str(launch.cores)}
+    board = () if launch.board_descriptor is None else (launch.board_descriptor,)
+    defaults: dict[str, Any] = {
         "TRANSFORMERS_VERBOSITY": "error",
         "GRPC_VERBOSITY": "ERROR",
         "TOKENIZERS_PARALLELISM": "false",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
-    environment = quiet | dict(os.environ) | {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads}
+    environment = defaults | dict(os.environ) | threads
     # -P keeps the current folder's modules from shadowing ours. A session of its own keeps
     # Ctrl-C for the supervisor.
     command = [sys.executable, "-P", "-m", "kvctl.child", kind]
     process = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, env=environment, start_new_session=True
+        *command, stdin=PIPE, stdout=PIPE, env=environment, pass_fds=board, start_new_session=True
     )
     child = _Child(kind, process)
     child.tell(launch.model_dump(mode="json"))

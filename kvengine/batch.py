@@ -1,12 +1,13 @@
 """A plan as flat index arrays, with no padding tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvengine.plan import Plan
+from kvrelay.blocks import blocks_for
 
 Indices = NDArray[np.int64]
 
@@ -42,3 +43,17 @@ class Batch:
             tables,
             np.array(logit_rows, np.int64),
         )
+
+    def slots(self, block_size: int, block_stride: int | None = None) -> Indices:
+        """Where each token's KV goes, in a pool that gives a block `block_stride` slots."""
+        return self.token_blocks * (block_stride or block_size) + self.positions % block_size
+
+
+def slots_of(
+    blocks: Sequence[int], tokens: range, block_size: int, block_stride: int | None = None
+) -> Indices:
+    """The same for some tokens of the sequence that holds `blocks`."""
+    first, skipped = divmod(tokens.start, block_size)
+    own = np.array(blocks[first : blocks_for(tokens.stop, block_size)], np.int64)
+    slots = own[:, None] * (block_stride or block_size) + np.arange(block_size)
+    return slots.ravel()[skipped : skipped + len(tokens)].copy()  # Aligned, as kernels expect.

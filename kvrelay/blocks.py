@@ -48,5 +48,12 @@ class KvGeometry:
     head_size: int
     value_bytes: int
 
+    @property
+    def token_bytes(self) -> int:
+        return self.wire_bytes(self.whole(range(1)))
+
+    def whole(self, tokens: range) -> KvRegion:
+        return KvRegion(range(self.layers), range(self.heads), tokens)
+
     def wire_bytes(self, region: KvRegion) -> int:
         return math.prod(region.shape(self.head_size)) * self.value_bytes

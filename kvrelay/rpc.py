@@ -17,6 +17,10 @@ EXCLUSIVE_PORT: _Options = [("grpc.so_reuseport", 0)]
 
 _CLUSTER_OPTIONS: _Options = [
     ("grpc.max_receive_message_length", -1),
+    # A piece of KV should cross in one frame, and not wait for the window to open.
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.experimental.tcp_min_read_chunk_size", 256 << 10),
     ("grpc.keepalive_time_ms", _PING_PERIOD_MS),
     ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),

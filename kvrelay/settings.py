@@ -12,8 +12,6 @@ from kvrelay.errors import StartupError, explained
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Placement = Literal["strict", "colocated"]
 
-_INT32_MAX = 2**31 - 1
-
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -34,9 +32,15 @@ class Settings(BaseSettings):
         4096, ge=1, description="Requests that may wait in the router; more are refused."
     )
 
-    device: Literal["auto", "cpu"] = Field("auto", description="Where the model runs.")
-    kernels: Literal["auto", "cpu", "torch"] = Field(
-        "auto", description="The tuned kernels, or the slow reference."
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes GPUs if there are any.")
+    kernels: Literal["auto", "cpu", "triton", "torch"] = Field(
+        "auto", description="auto suits the device; torch is a slow reference."
+    )
+    deterministic: bool = Field(
+        False, description="On GPUs, give the same tokens in any batch, at a cost in speed."
+    )
+    threads_per_worker: int | None = Field(
+        None, ge=1, le=1024, description="A fixed count; by default the busy workers share all cores."
     )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="dummy makes up weights from the config alone."
@@ -53,10 +57,21 @@ class Settings(BaseSettings):
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its reply together."
     )
-    max_num_seqs: int = Field(
-        64, ge=1, le=_INT32_MAX, description="The most sequences that a worker runs at once."
+    max_num_seqs: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="The most sequences that a worker runs at once: 64 on CPU, 256 on GPU.",
     )
-    max_num_batched_tokens: int = Field(128, ge=1, le=_INT32_MAX, description="The most tokens in one step.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, le=1 << 20, description="The most tokens in one step: 128 on CPU, 2048 on GPU."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of each GPU's memory to use."
+    )
+    kv_transport: Literal["auto", "grpc", "ipc", "nccl", "gloo"] = Field(
+        "auto", description="How KV moves; auto takes the best that two workers share."
+    )
 
     @property
     def public_name(self) -> str:

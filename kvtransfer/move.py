@@ -4,12 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-import xxhash
-
 from kvrelay.blocks import KvGeometry, KvRegion
-
-# Python's gRPC is fastest near this size.
-_PIECE_BYTES = 1 << 20
 
 
 class MoveError(Exception):
@@ -29,23 +24,13 @@ class Want:
     tokens: range
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    region: KvRegion
-    data: bytes
-    checksum: int
-
-    @classmethod
-    def of(cls, region: KvRegion, data: bytes) -> "Piece":
-        return cls(region, data, xxhash.xxh3_64_intdigest(data))
-
-
-def regions(geometry: KvGeometry, tokens: range) -> Iterator[KvRegion]:
-    """Cuts the KV of `tokens` into pieces of about one size, whatever the size of a block."""
+def regions(geometry: KvGeometry, tokens: range, piece_bytes: int) -> Iterator[KvRegion]:
+    """Cuts the KV of `tokens` into pieces of at most `piece_bytes`, whatever the size of a block."""
     heads = range(geometry.heads)
     token_bytes = geometry.wire_bytes(KvRegion(range(1), heads, range(1)))
-    for run in _runs(tokens, _PIECE_BYTES // token_bytes):
-        for layers in _runs(range(geometry.layers), _PIECE_BYTES // (token_bytes * len(run))):
+    most = piece_bytes // token_bytes
+    for run in _runs(tokens, most - most % 16 or most):  # Whole blocks copy faster.
+        for layers in _runs(range(geometry.layers), piece_bytes // (token_bytes * len(run))):
             yield KvRegion(layers, heads, run)
 
 
@@ -65,9 +50,9 @@ class IncomingMove:
         self.new_token_ids: list[int] | None = None  # Given by the router, with ownership.
         self._next_token = dict.fromkeys(product(range(geometry.layers), range(geometry.heads)), tokens.start)
 
-    def accept(self, piece: Piece) -> None:
+    def accept(self, region: KvRegion, size: int) -> None:
         """Raises unless the piece is whole and comes next; only then may it be written."""
-        region, geometry = piece.region, self._geometry
+        geometry = self._geometry
         bounds = (
             (region.layers, geometry.layers),
             (region.heads, geometry.heads),
@@ -78,8 +63,8 @@ class IncomingMove:
         cells = list(product(region.layers, region.heads))
         if any(self._next_token[cell] != region.tokens.start for cell in cells):
             raise MoveError(f"{region} is repeated or out of order")
-        if len(piece.data) != geometry.wire_bytes(region) or piece != Piece.of(region, piece.data):
-            raise MoveError(f"{region} is damaged")
+        if size != geometry.wire_bytes(region):
+            raise MoveError(f"{region} came as {size} bytes")
         self._next_token.update(dict.fromkeys(cells, region.tokens.stop))
 
     def end_of_stream(self) -> None:

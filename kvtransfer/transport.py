@@ -1,18 +1,94 @@
-"""What a way of carrying KV provides. The receiver pulls, and only it writes its own memory."""
+"""A worker's links: made on demand, one to each source, by the best transport that the pair shares.
 
-from collections.abc import AsyncGenerator, Callable
-from typing import Protocol
+The receiver pulls, and only it writes its own pool. A lost link fails its moves and nothing else.
+"""
 
-from kvtransfer.move import Piece, Want
+import asyncio
+import logging
+from contextlib import aclosing
 
-Pieces = AsyncGenerator[Piece, None]
+import grpc
+
+from kvtransfer.carriers.base import Endpoint
+from kvtransfer.incoming import IncomingLink, UnreachableError, describe
+from kvtransfer.move import MoveError, Want
+from kvtransfer.outgoing import TransferService
+from kvtransfer.pieces import Pieces, Source
+
+log = logging.getLogger(__name__)
 
 
-class Transport(Protocol):
-    def offer(self, source: Callable[[Want], Pieces]) -> None:
+class Transport:
+    def __init__(self, server: grpc.aio.Server, local: Endpoint, choice: str) -> None:
+        self.fallbacks = 0
+        self._server, self._local = server, local
+        # Gloo is no faster than gRPC. It is there so that NCCL's code can run without a GPU.
+        best_first = ["ipc", "nccl", "grpc"] if local.device.is_gpu else ["ipc", "grpc"]
+        self._candidates = best_first if choice == "auto" else [choice]
+        self._links: dict[str, asyncio.Future[IncomingLink | str]] = {}  # A string says why there is none.
+        self._open: list[IncomingLink] = []
+        self._keepers: set[asyncio.Task[None]] = set()
+        self._service: TransferService | None = None
+
+    @property
+    def in_use(self) -> str:
+        return ",".join(sorted({link.transport for link in self._open}))
+
+    def offer(self, source: Source) -> None:
         """Answers other workers' pulls from `source`."""
+        self._service = TransferService(self._local, source, self._server)
 
-    def pull(self, address: str, want: Want) -> Pieces:
-        """Raises `MoveError` if the peer refuses or is lost. Closing it stops the transfer."""
+    async def pull(self, address: str, want: Want) -> Pieces:
+        """Raises `MoveError` if the source refuses or is lost. Closing it stops the transfer."""
+        if address not in self._links:
+            self._links[address] = asyncio.get_running_loop().create_future()
+            self._keepers.add(keeper := asyncio.create_task(self._keep_link(address)))
+            keeper.add_done_callback(self._keepers.discard)
+        link = await asyncio.shield(self._links[address])
+        if isinstance(link, str):
+            raise MoveError(f"no link to {address}: {link}")
+        async with aclosing(link.pull(want)) as pieces:
+            async for piece in pieces:
+                yield piece
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        closing = self._service.closing if self._service else ()
+        await asyncio.gather(*self._keepers, *closing, return_exceptions=True)
+
+    async def _keep_link(self, address: str) -> None:
+        links: list[IncomingLink] = []
+        try:
+            link = await self._negotiate(address, links)
+            self._links[address].set_result(link)
+            if isinstance(link, IncomingLink):
+                self._open.append(link)
+                try:
+                    await link.run()
+                finally:
+                    self._open.remove(link)
+        finally:
+            self._links.pop(address).cancel()
+            for tried in links:
+                await tried.close()
+
+    async def _negotiate(self, address: str, tried: list[IncomingLink]) -> IncomingLink | str:
+        reasons: list[str] = []
+        for transport in self._candidates:
+            if tried:
+                await tried.pop().close()
+            tried.append(link := IncomingLink(self._local, address, transport))
+            try:
+                await link.open()
+            except UnreachableError as error:
+                return str(error)
+            except Exception as error:  # Each carrier has errors of its own.
+                reasons.append(f"{transport}: {describe(error)}")
+                continue
+            if reasons:
+                self.fallbacks += transport == "grpc"
+                level = logging.WARNING if transport == "grpc" else logging.INFO
+                log.log(level, "KV from %s comes by %s (%s)", address, transport, "; ".join(reasons))
+            return link
+        return "; ".join(reasons)

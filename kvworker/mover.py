@@ -1,16 +1,21 @@
 """Sends and receives KV.
 
-Each read or write of the pool happens on the event loop, right after the check that the blocks
+Each copy to or from the pool is started on the event loop, right after the check that the blocks
 are still this sequence's. So a slow move can never touch blocks that have changed hands.
 """
 
 import asyncio
 import logging
 from contextlib import aclosing
+from functools import partial
 
-from kvengine.engine import Engine
-from kvtransfer.move import MoveError, Piece, Want, WithdrawnError, regions
-from kvtransfer.transport import Pieces, Transport
+from torch import Tensor
+
+from kvengine.backends.base import KvStore
+from kvrelay.blocks import KvRegion
+from kvtransfer.move import MoveError, Want, WithdrawnError, regions
+from kvtransfer.pieces import Load, Loads, reached
+from kvtransfer.transport import Transport
 from kvworker.changes import Changes
 from kvworker.state import Pull, WorkerState
 
@@ -18,8 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Mover:
-    def __init__(self, engine: Engine, state: WorkerState, changes: Changes, transport: Transport) -> None:
-        self._cache, self._geometry = engine.runner.cache, engine.geometry
+    def __init__(self, store: KvStore, state: WorkerState, changes: Changes, transport: Transport) -> None:
+        self._store = store
         self._state, self._changes, self._transport = state, changes, transport
         self._pulls: dict[str, asyncio.Task[None]] = {}
         transport.offer(self._send)
@@ -32,25 +37,29 @@ class Mover:
         for key in self._pulls.keys() - self._state.incoming.keys():
             self._pulls[key].cancel()
 
-    async def _send(self, want: Want) -> Pieces:
+    async def _send(self, want: Want, piece_bytes: int) -> Loads:
         """Follows the prefill, sending each chunk's KV as its step ends."""
-        sent = want.tokens.start
+        geometry, sent = self._store.geometry, want.tokens.start
         while sent < want.tokens.stop:
             stored = min(self._state.offered(want).computed, want.tokens.stop)
             if stored <= sent:
                 await self._changes.wait()
                 continue
-            for region in regions(self._geometry, range(sent, stored)):
-                piece = Piece.of(region, self._cache.read(self._state.offered(want).blocks, region))
-                self._state.kv_bytes_sent += len(piece.data)
-                yield piece
+            for region in regions(geometry, range(sent, stored), piece_bytes):
+                yield Load(region, geometry.wire_bytes(region), partial(self._gather, want, region))
             sent = stored
+
+    async def _gather(self, want: Want, region: KvRegion, out: Tensor) -> None:
+        await reached(self._store.gather(self._state.offered(want).blocks, region, out))
+        self._state.offered(want)  # A GPU copies later, when the blocks may have been released.
+        self._state.kv_bytes_sent += len(out)
 
     async def _receive(self, pull: Pull) -> None:
         try:
             async with aclosing(self._transport.pull(pull.address, pull.want)) as pieces:
-                async for piece in pieces:
-                    self._cache.write(self._state.accept_piece(pull.key, piece), piece.region, piece.data)
+                async for region, data in pieces:
+                    blocks = self._state.accept_piece(pull.key, region, len(data))
+                    await reached(self._store.scatter(blocks, region, data))
             self._state.pull_ended(pull.key)
         except Exception as error:  # Whatever went wrong, the router must hear of it.
             if not isinstance(error, WithdrawnError):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from kvengine.plan import Plan, Sampled
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
-from kvrelay.blocks import KvGeometry
+from kvrelay.blocks import KvGeometry, KvRegion
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.wire import unpack_params
-from kvtransfer.move import IncomingMove, MoveError, Piece, Want, WithdrawnError
+from kvtransfer.move import IncomingMove, MoveError, Want, WithdrawnError
 from kvworker.role import Role
 
 
@@ -105,10 +105,10 @@ class WorkerState:
             raise MoveError(f"{want.key} has no tokens {want.tokens}")
         return sequence
 
-    def accept_piece(self, key: str, piece: Piece) -> list[int]:
+    def accept_piece(self, key: str, region: KvRegion, size: int) -> list[int]:
         """Checks a piece, and returns the blocks to write it to before anything else happens."""
-        self._move(key).accept(piece)
-        self.kv_bytes_received += len(piece.data)
+        self._move(key).accept(region, size)
+        self.kv_bytes_received += size
         return self.scheduler.held[key].blocks
 
     def pull_ended(self, key: str) -> None:

@@ -1,6 +1,6 @@
 """A worker at run time.
 
-The event loop owns all state. One other thread runs the steps, and sees only their plans. So a
+The event loop owns all state. Another thread launches the steps, and sees only their plans. So a
 command is answered at once, and KV moves, while a step computes.
 """
 
@@ -9,13 +9,14 @@ import os
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from kvengine.engine import Engine
 from kvengine.plan import Sampled
+from kvengine.runners.base import Pending
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
 from kvtransfer.transport import Transport
@@ -28,11 +29,12 @@ from kvworker.state import WorkerState
 class Worker(stubs.WorkerServiceServicer):
     def __init__(self, engine: Engine, role: Role, server: grpc.aio.Server, transport: Transport) -> None:
         limits = engine.limits
-        self.state = WorkerState(role, limits, engine.geometry, engine.kv_id)
+        self.state = WorkerState(role, limits, engine.runner.cache.geometry, engine.kv_id)
         self.info = pb.WorkerInfo(
             id=f"{role.name}-{secrets.token_hex(4)}",
             role=role.name,
             pid=os.getpid(),
+            device=str(engine.hardware.device.torch),
             kv_id=engine.kv_id,
             kv_traits=engine.kv_traits,
             numerics_id=engine.numerics_id,
@@ -43,25 +45,24 @@ class Worker(stubs.WorkerServiceServicer):
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
         )
-        self._runner, self._changes = engine.runner, Changes()
-        self._mover = Mover(engine, self.state, self._changes, transport)
+        self._runner, self._changes, self._transport = engine.runner, Changes(), transport
+        self._mover = Mover(engine.runner.cache, self.state, self._changes, transport)
         stubs.add_WorkerServiceServicer_to_server(self, server)
 
-    async def run_steps(self, *, overlap: bool = False) -> None:
-        """Never returns. With `overlap`, a step is planned before the last one's tokens are known.
-
-        That hides the planning behind a device's work. On a CPU there is nothing to hide it behind.
-        """
-        loop = asyncio.get_running_loop()
+    async def run_steps(self) -> None:
+        """Never returns. If the runner overlaps, a step is launched before the last one's tokens are read."""
+        loop, runner = asyncio.get_running_loop(), self._runner
         in_flight: deque[asyncio.Future[Sampled]] = deque()
-        with ThreadPoolExecutor(1, "step") as thread:
+        with ThreadPoolExecutor(1, "step") as launcher, ThreadPoolExecutor(1, "tokens") as reader:
             while True:
                 if plan := self.state.plan_step():
-                    in_flight.append(loop.run_in_executor(thread, self._runner.run, plan))
+                    in_flight.append(
+                        loop.run_in_executor(reader, _read_tokens, launcher.submit(runner.launch, plan))
+                    )
                 self._changes.announce()
                 if not in_flight:
                     await self._changes.wait()
-                elif not (overlap and plan and len(in_flight) == 1):
+                elif not (runner.overlaps and plan and len(in_flight) == 1):
                     self.state.finish_step(await in_flight.popleft())
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
@@ -83,13 +84,22 @@ class Worker(stubs.WorkerServiceServicer):
         self._mover.cancel_released()
         self._changes.announce()
 
+    def _load(self) -> pb.WorkerLoad:
+        load = self.state.load()
+        load.kv_transport, load.kv_transport_fallbacks = self._transport.in_use, self._transport.fallbacks
+        return load
+
     async def _report(self, router: object, context: Any) -> None:
-        reported = self.state.load()
+        reported = self._load()
         await context.write(pb.AttachResponse(info=self.info, load=reported))
         while True:
-            events, load = self.state.take_events(router), self.state.load()
+            events, load = self.state.take_events(router), self._load()
             if events or load != reported:
                 reported = load
                 await context.write(pb.AttachResponse(load=load, events=events))
             else:
                 await self._changes.wait()
+
+
+def _read_tokens(launched: Future[Pending]) -> Sampled:
+    return launched.result()()

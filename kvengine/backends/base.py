@@ -1,16 +1,13 @@
-"""What a back end provides. `Array` is its own type for activations, a row per token."""
+"""What a back end provides. `Array` is its own type for activations and indices, a row per token."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from kvengine.batch import Batch, Indices
+from kvengine.device import Device, Mark
 from kvengine.models.spec import ModelSpec
-from kvengine.plan import Draw
-from kvrelay.blocks import KvRegion
+from kvrelay.blocks import KvGeometry, KvRegion
 
 Array = TypeVar("Array")
 
@@ -19,15 +16,28 @@ class Matrix(Protocol[Array]):
     def multiply(self, x: Array) -> Array:
         """`x @ weight.T + bias`."""
 
-    def look_up(self, indices: Indices) -> Array:
-        """`weight[indices]`."""
+    def look_up(self, indices: Array) -> Array:
+        """`weight[indices]`, in float32."""
 
 
-class Cache(Protocol[Array]):
-    """The KV pool's memory, and the operations that touch it."""
+class KvStore(Protocol):
+    """The KV pool as moves see it. Both calls are safe during a step that uses other blocks.
 
-    def begin_step(self, batch: Batch) -> None:
-        """Prepares what every layer of this step shares."""
+    The bytes are in wire order, on the host or on `device`. They are in use until the mark is reached.
+    """
+
+    device: Device
+    geometry: KvGeometry
+
+    def gather(self, blocks: Sequence[int], region: KvRegion, out: torch.Tensor) -> Mark:
+        """Copies out part of the KV of the sequence that holds `blocks`."""
+
+    def scatter(self, blocks: Sequence[int], region: KvRegion, data: torch.Tensor) -> Mark:
+        """The inverse. It takes effect before any step that is launched later."""
+
+
+class Cache(KvStore, Protocol[Array]):
+    """The KV pool as the model sees it, once the runner has told it the step's batch."""
 
     def rotate_and_store(self, layer: int, qkv: Array, head_norms: Array | None) -> Array:
         """Applies RoPE, stores keys and values, and returns the queries. May overwrite `qkv`.
@@ -37,12 +47,6 @@ class Cache(Protocol[Array]):
 
     def attend(self, layer: int, queries: Array) -> Array:
         """Causal attention over KV as stored, this step's tokens included."""
-
-    def read(self, blocks: Sequence[int], region: KvRegion) -> bytes:
-        """Part of the KV of the sequence that holds `blocks`, in wire order."""
-
-    def write(self, blocks: Sequence[int], region: KvRegion, data: bytes) -> None:
-        """The inverse of `read`. Both are safe during a step that writes other tokens."""
 
 
 class Backend(Protocol[Array]):
@@ -56,13 +60,9 @@ class Backend(Protocol[Array]):
         self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int
     ) -> Cache[Array]: ...
 
-    def take_rows(self, x: Array, rows: Indices) -> Array: ...
+    def take_rows(self, x: Array, rows: Array) -> Array: ...
 
     def add_rms_norm(self, residual: Array, update: Array | None, weight: Array, epsilon: float) -> Array:
         """Adds `update` to `residual` in place, and returns the normalised sum."""
 
     def silu_multiply(self, gate_up: Array) -> Array: ...
-
-    def mask(self, logits: Array, row: int, allowed: NDArray[np.bool_]) -> None: ...
-
-    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]: ...

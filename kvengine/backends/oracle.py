@@ -4,6 +4,7 @@ Its sums depend on the batch's shape, so it does not keep the same-tokens promis
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvengine.batch import Batch, Indices
+from kvengine.batch import Batch, Indices, slots_of
+from kvengine.device import CPU, Mark
 from kvengine.models.spec import ModelSpec
 from kvengine.plan import Draw
 from kvrelay.blocks import KvRegion
@@ -29,13 +31,14 @@ class TorchMatrix:
     def multiply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self._weight.float(), self._bias)
 
-    def look_up(self, indices: Indices) -> Tensor:
+    def look_up(self, indices: Tensor) -> Tensor:
         return self._weight[indices].float()
 
 
 class TorchCache:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> None:
         self._spec, self._block_size = spec, block_size
+        self.device, self.geometry = CPU, spec.kv_geometry(dtype)
         self._kv = torch.empty(
             spec.layers, 2, spec.kv_heads, num_blocks * block_size, spec.head_size, dtype=dtype
         )
@@ -52,7 +55,7 @@ class TorchCache:
         if head_norms is not None:
             queries = _rms_norm(queries, head_norms[0], spec.norm_epsilon)
             keys = _rms_norm(keys, head_norms[1], spec.norm_epsilon)
-        slots = batch.token_blocks * self._block_size + batch.positions % self._block_size
+        slots = batch.slots(self._block_size)
         self._kv[layer][:, :, slots] = (
             torch.stack([self._rotate(keys), values]).transpose(1, 2).to(self._kv.dtype)
         )
@@ -62,7 +65,7 @@ class TorchCache:
         outputs = []
         for (row, count, position), blocks in zip(self._batch.spans, self._batch.block_tables, strict=True):
             end = position + count
-            keys, values = self._kv[layer][:, :, self._slots(blocks, range(end))].float()
+            keys, values = self._kv[layer][:, :, slots_of(blocks, range(end), self._block_size)].float()
             distance = torch.arange(position, end)[:, None] - torch.arange(end)
             visible = (distance >= 0) & (distance < (self._spec.windows[layer] or end))
             own = queries[row : row + count].transpose(0, 1)
@@ -70,22 +73,18 @@ class TorchCache:
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def read(self, blocks: Sequence[int], region: KvRegion) -> bytes:
-        plain = self._view(region)[:, :, :, self._slots(blocks, region.tokens)]
-        return plain.contiguous().view(torch.uint8).numpy().tobytes()
+    def gather(self, blocks: Sequence[int], region: KvRegion, out: Tensor) -> Mark:
+        slots = slots_of(blocks, region.tokens, self._block_size)
+        out.view(self._kv.dtype).copy_(self._view(region)[:, :, :, slots].flatten())
+        return CPU.mark()
 
-    def write(self, blocks: Sequence[int], region: KvRegion, data: bytes) -> None:
-        plain = torch.frombuffer(bytearray(data), dtype=self._kv.dtype).view(
-            region.shape(self._spec.head_size)
-        )
-        self._view(region)[:, :, :, self._slots(blocks, region.tokens)] = plain
+    def scatter(self, blocks: Sequence[int], region: KvRegion, data: Tensor) -> Mark:
+        plain = data.view(self._kv.dtype).view(region.shape(self._spec.head_size))
+        self._view(region)[:, :, :, slots_of(blocks, region.tokens, self._block_size)] = plain
+        return CPU.mark()
 
     def _view(self, region: KvRegion) -> Tensor:
         return self._kv[region.layers.start : region.layers.stop, :, region.heads.start : region.heads.stop]
-
-    def _slots(self, blocks: Sequence[int], tokens: range) -> Indices:
-        block, offset = np.divmod(np.array(tokens), self._block_size)
-        return np.array(np.array(blocks)[block] * self._block_size + offset)
 
     def _rotate(self, heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, dim=-1)
@@ -95,19 +94,25 @@ class TorchCache:
 
 
 class TorchBackend:
+    def stepping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def array(self, values: Tensor) -> Tensor:
         return values.float().clone()
+
+    def indices(self, values: Indices) -> Tensor:
+        return torch.from_numpy(values)
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
         return TorchMatrix(weight, bias)
 
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
-        return spec.layers * 2 * spec.kv_heads * block_size * spec.head_size * dtype.itemsize
+        return spec.kv_geometry(dtype).token_bytes * block_size
 
     def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> TorchCache:
         return TorchCache(spec, dtype, block_size, num_blocks)
 
-    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:

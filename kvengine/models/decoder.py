@@ -5,7 +5,6 @@ from typing import Generic
 import torch
 
 from kvengine.backends.base import Array, Backend, Cache, Matrix
-from kvengine.batch import Batch
 from kvengine.models.spec import ModelSpec
 from kvengine.models.weights import Weights
 
@@ -35,7 +34,7 @@ class Layer(Generic[Array]):
 class Decoder(Generic[Array]):
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Backend[Array]) -> None:
         self._ops: Backend[Array] = ops
-        self._epsilon = spec.norm_epsilon
+        self.spec = spec
         self._embedding: Matrix[Array] = ops.matrix(weights.read("model.embed_tokens.weight"), None)
         self._head: Matrix[Array] = (
             self._embedding if spec.tied_embeddings else ops.matrix(weights.read("lm_head.weight"), None)
@@ -43,11 +42,10 @@ class Decoder(Generic[Array]):
         self._layers: list[Layer[Array]] = [Layer(index, spec, weights, ops) for index in range(spec.layers)]
         self._final_norm: Array = ops.array(weights.read("model.norm.weight"))
 
-    def forward(self, batch: Batch, cache: Cache[Array]) -> Array:
-        """Returns logits: [draw, vocabulary]."""
-        ops, epsilon = self._ops, self._epsilon
-        cache.begin_step(batch)
-        residual = self._embedding.look_up(batch.token_ids)  # [token, hidden]
+    def forward(self, token_ids: Array, logit_rows: Array, cache: Cache[Array]) -> Array:
+        """Returns logits: [logit row, vocabulary]."""
+        ops, epsilon = self._ops, self.spec.norm_epsilon
+        residual = self._embedding.look_up(token_ids)  # [token, hidden]
         update = None
         for index, layer in enumerate(self._layers):
             x = ops.add_rms_norm(residual, update, layer.attention_norm, epsilon)
@@ -56,8 +54,8 @@ class Decoder(Generic[Array]):
             if layer is self._layers[-1]:
                 # All KV is stored now; only the rows that predict a token matter from here.
                 residual, mixed = (
-                    ops.take_rows(residual, batch.logit_rows),
-                    ops.take_rows(mixed, batch.logit_rows),
+                    ops.take_rows(residual, logit_rows),
+                    ops.take_rows(mixed, logit_rows),
                 )
             x = ops.add_rms_norm(residual, layer.attention_out.multiply(mixed), layer.mlp_norm, epsilon)
             update = layer.down.multiply(ops.silu_multiply(layer.gate_up.multiply(x)))

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvrelay.blocks import KvGeometry
 from kvrelay.errors import StartupError, explained
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -64,6 +65,9 @@ class ModelSpec:
             shapes["lm_head.weight"] = (self.vocab_size, hidden)
         return shapes
 
+    def kv_geometry(self, dtype: torch.dtype) -> KvGeometry:
+        return KvGeometry(self.layers, self.kv_heads, self.head_size, dtype.itemsize)
+
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
@@ -79,7 +83,7 @@ def spec_of(config: Any) -> ModelSpec:
         raise StartupError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
     if config.intermediate_size < _MIN_MLP_SIZE:
         raise StartupError(f"intermediate_size is {config.intermediate_size}; the least is {_MIN_MLP_SIZE}")
-    if config.num_attention_heads % config.num_key_value_heads:
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, rope_scale = _rope(config, head_size)

@@ -57,16 +57,18 @@ class Checkpoint:
 class DummyWeights:
     """Random values that depend only on a tensor's name and shape, so that all workers agree."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
-        self._shapes, self.dtype = spec.tensor_shapes(), dtype
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self._shapes, self.dtype, self._device = spec.tensor_shapes(), dtype, device
 
     def read(self, name: str) -> torch.Tensor:
         shape = self._shapes[name]
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=self.dtype)
         bound = (3 / shape[-1]) ** 0.5  # Keeps the variance of activations level.
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, dtype=self.dtype).uniform_(-bound, bound, generator=generator)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return torch.empty(shape, dtype=self.dtype, device=self._device).uniform_(
+            -bound, bound, generator=generator
+        )
 
     def fingerprint(self) -> str:
-        return "dummy"
+        return f"dummy on {self._device.type}"  # Each kind of device has its own generator.

@@ -482,6 +482,9 @@ class WorkerStatus(_message.Message):
     KV_BYTES_SENT_FIELD_NUMBER: _builtins.int
     KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FALLBACKS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at each process start."""
     role: _builtins.str
@@ -500,11 +503,17 @@ class WorkerStatus(_message.Message):
     """Held by sequences or moves. Cached blocks that can be evicted do not count."""
     kv_blocks_total: _builtins.int
     prompt_tokens_computed: _builtins.int
-    """The rest are totals since the worker started. Recomputed tokens count as prompt tokens."""
+    """The counts below are totals since the worker started. Recomputed tokens count as prompt tokens."""
     tokens_generated: _builtins.int
     kv_bytes_sent: _builtins.int
     kv_bytes_received: _builtins.int
     preemptions: _builtins.int
+    kv_transport_fallbacks: _builtins.int
+    """How often "auto" found nothing better than gRPC between this worker and a source."""
+    kv_transport: _builtins.str
+    """The transports that KV now comes in by, separated by commas. Empty until the first move."""
+    device: _builtins.str
+    """"cpu", "cuda:0" and so on."""
     def __init__(
         self,
         *,
@@ -524,10 +533,13 @@ class WorkerStatus(_message.Message):
         kv_bytes_sent: _builtins.int = ...,
         kv_bytes_received: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        kv_transport_fallbacks: _builtins.int = ...,
+        kv_transport: _builtins.str = ...,
+        device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "role", b"role", "running", b"running", "state", b"state", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 isort:skip_file
 KV between workers. Not for clients."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,67 +19,281 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class PullRequest(_message.Message):
+class LinkRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: _builtins.int
-    KV_ID_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
-    key: _builtins.str
-    """The sequence's key on the source."""
-    kv_id: _builtins.str
+    @_typing.final
+    class Free(_message.Message):
+        """Staging slots that the receiver has finished with."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SLOTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            slots: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Open(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TRANSPORT_FIELD_NUMBER: _builtins.int
+        GPU_FIELD_NUMBER: _builtins.int
+        transport: _builtins.str
+        gpu: _builtins.str
+        """The receiver's GPU, by UUID. Empty on a CPU."""
+        def __init__(
+            self,
+            *,
+            transport: _builtins.str = ...,
+            gpu: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "transport", b"transport"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Pull(_message.Message):
+        """Asks for KV, which is sent as the source computes it."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MOVE_FIELD_NUMBER: _builtins.int
+        KEY_FIELD_NUMBER: _builtins.int
+        KV_ID_FIELD_NUMBER: _builtins.int
+        TOKENS_FIELD_NUMBER: _builtins.int
+        move: _builtins.int
+        key: _builtins.str
+        """The sequence's key on the source."""
+        kv_id: _builtins.str
+        @_builtins.property
+        def tokens(self) -> Global___Span: ...
+        def __init__(
+            self,
+            *,
+            move: _builtins.int = ...,
+            key: _builtins.str = ...,
+            kv_id: _builtins.str = ...,
+            tokens: Global___Span | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kv_id", b"kv_id", "move", b"move", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OPEN_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    cancel: _builtins.int
+    """The number of a move to stop. Pieces that are under way still come."""
     @_builtins.property
-    def tokens(self) -> Global___Span: ...
+    def open(self) -> Global___LinkRequest.Open: ...
+    @_builtins.property
+    def pull(self) -> Global___LinkRequest.Pull: ...
+    @_builtins.property
+    def free(self) -> Global___LinkRequest.Free: ...
     def __init__(
         self,
         *,
-        key: _builtins.str = ...,
-        kv_id: _builtins.str = ...,
-        tokens: Global___Span | None = ...,
+        open: Global___LinkRequest.Open | None = ...,
+        pull: Global___LinkRequest.Pull | None = ...,
+        cancel: _builtins.int = ...,
+        free: Global___LinkRequest.Free | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "pull", b"pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kv_id", b"kv_id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "pull", b"pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "pull", "cancel", "free"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-Global___PullRequest: _TypeAlias = PullRequest  # noqa: Y015
+Global___LinkRequest: _TypeAlias = LinkRequest  # noqa: Y015
 
 @_typing.final
-class PullResponse(_message.Message):
+class LinkResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    LAYERS_FIELD_NUMBER: _builtins.int
-    KV_HEADS_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class Offer(_message.Message):
+        """The source's staging slots. A piece keeps its slot until the receiver frees it."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SLOTS_FIELD_NUMBER: _builtins.int
+        SLOT_BYTES_FIELD_NUMBER: _builtins.int
+        SHARED_FILE_FIELD_NUMBER: _builtins.int
+        CUDA_MEMORY_FIELD_NUMBER: _builtins.int
+        STORE_HOST_FIELD_NUMBER: _builtins.int
+        STORE_PORT_FIELD_NUMBER: _builtins.int
+        slots: _builtins.int
+        slot_bytes: _builtins.int
+        shared_file: _builtins.str
+        """Set by "ipc" on a CPU: the name of a file in shared memory."""
+        store_host: _builtins.str
+        """Set by "nccl" and "gloo": where the two ranks meet."""
+        store_port: _builtins.int
+        @_builtins.property
+        def cuda_memory(self) -> Global___CudaMemory:
+            """Set by "ipc" on a GPU."""
+
+        def __init__(
+            self,
+            *,
+            slots: _builtins.int = ...,
+            slot_bytes: _builtins.int = ...,
+            shared_file: _builtins.str = ...,
+            cuda_memory: Global___CudaMemory | None = ...,
+            store_host: _builtins.str = ...,
+            store_port: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["cuda_memory", b"cuda_memory"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cuda_memory", b"cuda_memory", "shared_file", b"shared_file", "slot_bytes", b"slot_bytes", "slots", b"slots", "store_host", b"store_host", "store_port", b"store_port"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Piece(_message.Message):
+        """Its bytes are [layer, keys then values, KV head, token, dimension], little-endian, in the pool's dtype."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MOVE_FIELD_NUMBER: _builtins.int
+        LAYERS_FIELD_NUMBER: _builtins.int
+        KV_HEADS_FIELD_NUMBER: _builtins.int
+        TOKENS_FIELD_NUMBER: _builtins.int
+        SLOT_FIELD_NUMBER: _builtins.int
+        SIZE_BYTES_FIELD_NUMBER: _builtins.int
+        CHECKSUM_FIELD_NUMBER: _builtins.int
+        move: _builtins.int
+        slot: _builtins.int
+        size_bytes: _builtins.int
+        checksum: _builtins.int
+        """Set by "grpc": the XXH3-64 of data."""
+        @_builtins.property
+        def layers(self) -> Global___Span: ...
+        @_builtins.property
+        def kv_heads(self) -> Global___Span: ...
+        @_builtins.property
+        def tokens(self) -> Global___Span: ...
+        def __init__(
+            self,
+            *,
+            move: _builtins.int = ...,
+            layers: Global___Span | None = ...,
+            kv_heads: Global___Span | None = ...,
+            tokens: Global___Span | None = ...,
+            slot: _builtins.int = ...,
+            size_bytes: _builtins.int = ...,
+            checksum: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["kv_heads", b"kv_heads", "layers", b"layers", "tokens", b"tokens"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "kv_heads", b"kv_heads", "layers", b"layers", "move", b"move", "size_bytes", b"size_bytes", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class End(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MOVE_FIELD_NUMBER: _builtins.int
+        ERROR_FIELD_NUMBER: _builtins.int
+        WITHDRAWN_FIELD_NUMBER: _builtins.int
+        move: _builtins.int
+        error: _builtins.str
+        """Empty if all was sent."""
+        withdrawn: _builtins.bool
+        """The source does not offer the sequence, as when its request has ended."""
+        def __init__(
+            self,
+            *,
+            move: _builtins.int = ...,
+            error: _builtins.str = ...,
+            withdrawn: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "move", b"move", "withdrawn", b"withdrawn"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OFFER_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    CHECKSUM_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """[layer, keys then values, KV head, token, dimension], little-endian, in the pool's dtype."""
-    checksum: _builtins.int
-    """XXH3-64 of data."""
+    """Set by "grpc": a piece's bytes. It must be encoded first, with a length of three bytes."""
     @_builtins.property
-    def layers(self) -> Global___Span: ...
+    def offer(self) -> Global___LinkResponse.Offer: ...
     @_builtins.property
-    def kv_heads(self) -> Global___Span: ...
+    def piece(self) -> Global___LinkResponse.Piece: ...
     @_builtins.property
-    def tokens(self) -> Global___Span: ...
+    def end(self) -> Global___LinkResponse.End: ...
     def __init__(
         self,
         *,
-        layers: Global___Span | None = ...,
-        kv_heads: Global___Span | None = ...,
-        tokens: Global___Span | None = ...,
+        offer: Global___LinkResponse.Offer | None = ...,
+        piece: Global___LinkResponse.Piece | None = ...,
+        end: Global___LinkResponse.End | None = ...,
         data: _builtins.bytes = ...,
-        checksum: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kv_heads", b"kv_heads", "layers", b"layers", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "kv_heads", b"kv_heads", "layers", b"layers", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "piece", "end"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___LinkResponse: _TypeAlias = LinkResponse  # noqa: Y015
+
+@_typing.final
+class CudaMemory(_message.Message):
+    """A CUDA IPC handle, as torch shares it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    OFFSET_BYTES_FIELD_NUMBER: _builtins.int
+    COUNTER_FILE_FIELD_NUMBER: _builtins.int
+    COUNTER_OFFSET_FIELD_NUMBER: _builtins.int
+    EVENT_HANDLE_FIELD_NUMBER: _builtins.int
+    handle: _builtins.bytes
+    offset_bytes: _builtins.int
+    counter_file: _builtins.bytes
+    counter_offset: _builtins.int
+    event_handle: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        handle: _builtins.bytes = ...,
+        offset_bytes: _builtins.int = ...,
+        counter_file: _builtins.bytes = ...,
+        counter_offset: _builtins.int = ...,
+        event_handle: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counter_file", b"counter_file", "counter_offset", b"counter_offset", "event_handle", b"event_handle", "handle", b"handle", "offset_bytes", b"offset_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PullResponse: _TypeAlias = PullResponse  # noqa: Y015
+Global___CudaMemory: _TypeAlias = CudaMemory  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):

@@ -34,18 +34,19 @@ class TransferServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Pull = channel.unary_stream(
-                '/kvrelay.v1.TransferService/Pull',
-                request_serializer=kvrelay_dot_v1_dot_transfer__pb2.PullRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_transfer__pb2.PullResponse.FromString,
+        self.Link = channel.stream_stream(
+                '/kvrelay.v1.TransferService/Link',
+                request_serializer=kvrelay_dot_v1_dot_transfer__pb2.LinkRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_transfer__pb2.LinkResponse.FromString,
                 _registered_method=True)
 
 
 class TransferServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def Pull(self, request, context):
-        """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence.
+    def Link(self, request_iterator, context):
+        """A receiver's long-lived link to a source, shared by all the moves between them. It begins with
+        Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -54,10 +55,10 @@ class TransferServiceServicer(object):
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Pull': grpc.unary_stream_rpc_method_handler(
-                    servicer.Pull,
-                    request_deserializer=kvrelay_dot_v1_dot_transfer__pb2.PullRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_transfer__pb2.PullResponse.SerializeToString,
+            'Link': grpc.stream_stream_rpc_method_handler(
+                    servicer.Link,
+                    request_deserializer=kvrelay_dot_v1_dot_transfer__pb2.LinkRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_transfer__pb2.LinkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -71,7 +72,7 @@ class TransferService(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Pull(request,
+    def Link(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -81,12 +82,12 @@ class TransferService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
-            '/kvrelay.v1.TransferService/Pull',
-            kvrelay_dot_v1_dot_transfer__pb2.PullRequest.SerializeToString,
-            kvrelay_dot_v1_dot_transfer__pb2.PullResponse.FromString,
+            '/kvrelay.v1.TransferService/Link',
+            kvrelay_dot_v1_dot_transfer__pb2.LinkRequest.SerializeToString,
+            kvrelay_dot_v1_dot_transfer__pb2.LinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,22 +31,28 @@ class TransferServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferServiceAsyncStub: ...
-    Pull: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
-    """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
+    Link: _grpc.StreamStreamMultiCallable[_transfer_pb2.LinkRequest, _transfer_pb2.LinkResponse]
+    """A receiver's long-lived link to a source, shared by all the moves between them. It begins with
+    Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
+    """
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pull: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
-    """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
+    Link: _aio.StreamStreamMultiCallable[_transfer_pb2.LinkRequest, _transfer_pb2.LinkResponse]  # type: ignore[assignment]
+    """A receiver's long-lived link to a source, shared by all the moves between them. It begins with
+    Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
+    """
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
-    def Pull(
+    def Link(
         self,
-        request: _transfer_pb2.PullRequest,
+        request_iterator: _MaybeAsyncIterator[_transfer_pb2.LinkRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.PullResponse], _abc.AsyncIterator[_transfer_pb2.PullResponse]]:
-        """Streams KV as the source computes it. NOT_FOUND if the source does not offer the sequence."""
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.LinkResponse], _abc.AsyncIterator[_transfer_pb2.LinkResponse]]:
+        """A receiver's long-lived link to a source, shared by all the moves between them. It begins with
+        Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
+        """
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -394,6 +394,7 @@ class WorkerInfo(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -406,6 +407,7 @@ class WorkerInfo(_message.Message):
     kv_blocks_total: _builtins.int
     max_sequences: _builtins.int
     max_step_tokens: _builtins.int
+    device: _builtins.str
     @_builtins.property
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
@@ -425,10 +427,11 @@ class WorkerInfo(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
+        device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -450,6 +453,8 @@ class WorkerLoad(_message.Message):
     KV_BYTES_SENT_FIELD_NUMBER: _builtins.int
     KV_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FALLBACKS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
@@ -462,6 +467,8 @@ class WorkerLoad(_message.Message):
     kv_bytes_sent: _builtins.int
     kv_bytes_received: _builtins.int
     preemptions: _builtins.int
+    kv_transport_fallbacks: _builtins.int
+    kv_transport: _builtins.str
     def __init__(
         self,
         *,
@@ -475,10 +482,12 @@ class WorkerLoad(_message.Message):
         kv_bytes_sent: _builtins.int = ...,
         kv_bytes_received: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        kv_transport_fallbacks: _builtins.int = ...,
+        kv_transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "running", b"running", "tokens_generated", b"tokens_generated", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The wheel holds all that serving needs."""
+"""An installed package holds all that serving needs."""
 
 import os
 import subprocess
@@ -7,24 +7,38 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.support.cluster import seeded
 from tests.support.processes import serving
 
+ROOT = Path(__file__).parents[2]
 
-def test_a_wheel_installed_outside_the_checkout_serves(tiny, tmp_path):
+
+def build_wheel(folder):
     subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=Path(__file__).parents[2],
-        check=True,
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True
     )
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+def git_url(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [build_wheel, git_url])
+def test_an_install_outside_the_checkout_serves(tiny, tmp_path, source):
     venv.create(tmp_path / "env")
-    [wheel], python = tmp_path.glob("*.whl"), tmp_path / "env/bin/python"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel],
-        check=True,
-    )
+    python = tmp_path / "env/bin/python"
     # Borrows the dependencies. PYTHONPATH ignores .pth files, so the checkout stays out of sight.
     env = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    subprocess.run(
+        [python, "-m", "pip", "install", *flags, source(tmp_path)], cwd=tmp_path, env=env, check=True
+    )
     where = subprocess.check_output(
         [python, "-c", "import router; print(router.__file__)"], cwd=tmp_path, env=env, text=True
     )

@@ -82,6 +82,20 @@ def test_too_little_memory(tmp_path):
     assert_refused(run("serve", tmp_path, *FREE_PORTS, "--load-format", "dummy"), "too little memory")
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--device", "cuda"], "sees 0 GPUs"), (["--kv-transport", "nccl"], "NCCL needs GPUs.*use auto")],
+)
+def test_what_needs_a_gpu(tiny, flags, message):
+    assert_refused(run("serve", tiny, *FREE_PORTS, *flags, env={"CUDA_VISIBLE_DEVICES": ""}), message)
+
+
+def test_far_too_many_workers(tiny):
+    assert_refused(
+        run("serve", tiny, *FREE_PORTS, "--decode-workers", 10**5), "too little memory.*fewer workers"
+    )
+
+
 def test_no_router_to_talk_to():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

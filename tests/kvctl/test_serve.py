@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import socket
 import subprocess
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -47,8 +49,10 @@ def test_chat_keeps_the_conversation_past_a_refused_message(server):
         history.append({"role": "user", "content": question})
         history.append({"role": "assistant", "content": server.client.generate(history, params).text})
     env = {"KVRELAY_ADDRESS": server.address}
-    result = run("chat", "--max-tokens", 6, "--seed", 5, stdin=f"one\n{'x' * 600}\ntwo\n", env=env)
-    assert result.stdout == f"{history[1]['content']}\n{history[3]['content']}\n"
+    result = run(
+        "chat", "--max-tokens", 6, "--seed", 5, stdin=f"one\n{'x' * 600}\ntwo\n/clear\none\n", env=env
+    )
+    assert result.stdout == f"{history[1]['content']}\n{history[3]['content']}\n{history[1]['content']}\n"
     assert "limit of 512" in result.stderr
 
 
@@ -103,3 +107,27 @@ def test_a_lost_worker_gives_its_clients_an_error_and_the_rest_serve_on(endless)
         lose(prefill, signal.SIGKILL)
         assert server.process.wait() == 1
         assert server.process.stderr.read().endswith("killed by signal 9, so nothing can be served\n")
+
+
+def test_a_ready_worker_that_dies_while_another_loads_ends_the_start(tiny):
+    with psutil.Popen(
+        [*KVRELAY, "serve", str(tiny), *FREE_PORTS], stderr=subprocess.PIPE, text=True
+    ) as parent:
+        wait_until(
+            lambda: [child.cmdline()[-1] for child in parent.children()] == ["router", "prefill", "decode"]
+        )
+        _, prefill, decode = parent.children()
+        decode.suspend()
+        wait_until(lambda: any(c.status == psutil.CONN_LISTEN for c in prefill.net_connections()), 120)
+        prefill.kill()
+        assert parent.wait(20) == 1
+        assert f"error: the prefill process {prefill.pid} was killed by signal 9" in parent.stderr.read()
+        assert is_gone(decode)
+
+
+def test_the_router_may_hold_more_connections_than_the_shell_allowed(tiny):
+    command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *KVRELAY]
+    with serving(tiny, "--decode-workers", 0, command=command) as server, ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
+        assert server.http.get("/health").status_code == 200

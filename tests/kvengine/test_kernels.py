@@ -1,7 +1,5 @@
 """The CPU kernels against the torch oracle, and against themselves in other batches."""
 
-import random
-
 import numba
 import numpy as np
 import pytest
@@ -9,12 +7,10 @@ import torch
 
 from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import TorchBackend
-from kvengine.plan import Chunk, Draw
-from kvrelay.blocks import KvRegion
-from tests.support.models import ARCHITECTURES, engine_for, poison, random_prompt, save_tiny_model
+from tests.support.kv import assert_copies_in_wire_order, run_in_chunks
+from tests.support.models import ARCHITECTURES, engine_for, random_prompt, save_tiny_model
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-GREEDY = Draw(0, 0, 1, 0, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -41,28 +37,6 @@ def test_silu_is_accurate_at_the_extremes():
     gate_up = torch.cat([gate, torch.ones_like(gate)], dim=1)
     got = CpuBackend().silu_multiply(gate_up.numpy())
     np.testing.assert_allclose(got, TorchBackend().silu_multiply(gate_up), rtol=1e-6, atol=1e-8)
-
-
-def run_in_chunks(engine, prompts, most, seed=0):
-    """Every token's logits, and the KV, of the first prompt. The pool starts full of NaN."""
-    poison(engine)
-    rng, size = random.Random(seed), engine.limits.block_size
-    free = rng.sample(range(engine.limits.num_blocks), engine.limits.num_blocks)
-    tables = [[free.pop() for _ in range(0, len(prompt), size)] for prompt in prompts]
-    done, logits = [0] * len(prompts), []
-    while done[0] < len(prompts[0]):
-        plan = []
-        for index in rng.sample(range(len(prompts)), len(prompts)):
-            if tokens := prompts[index][done[index] : done[index] + rng.randint(max(1, most // 2), most)]:
-                plan.append(
-                    Chunk(
-                        str(index), done[index], tokens, tables[index], (GREEDY,) * len(tokens) * (index == 0)
-                    )
-                )
-                done[index] += len(tokens)
-        logits.append(np.array(engine.runner.forward(plan).tolist(), np.float32))
-    region = KvRegion(range(engine.geometry.layers), range(engine.geometry.heads), range(len(prompts[0])))
-    return np.concatenate(logits), engine.runner.cache.read(tables[0], region)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -108,11 +82,9 @@ def test_a_token_gets_the_same_bits_on_any_number_of_threads(tiny):
     assert numba.threading_layer()  # Raises unless threads did run.
 
 
-@pytest.mark.parametrize(("writer", "reader"), [("cpu", "torch"), ("torch", "cpu")])
-def test_any_region_has_one_wire_order_on_both_back_ends(tiny, writer, reader):
-    whole, part = KvRegion(range(2), range(2), range(40)), KvRegion(range(1, 2), range(1, 2), range(7, 35))
-    values = np.random.default_rng(0).integers(0, 0x7000, whole.shape(12), np.uint16)
-    source, target = (engine_for(tiny, kernels=kernels).runner.cache for kernels in (writer, reader))
-    source.write([5, 2, 9], whole, values.tobytes())
-    target.write([1, 8, 3], part, source.read([5, 2, 9], part))
-    assert target.read([1, 8, 3], part) == values[1:2, :, 1:2, 7:35].tobytes()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("head_size", "block_size"), [(12, 16), (32, 16), (32, 24)])
+def test_any_region_is_copied_in_wire_order(tmp_path, dtype, head_size, block_size):
+    folder = save_tiny_model(tmp_path, head_dim=head_size)
+    store = engine_for(folder, kv_cache_dtype=dtype, block_size=block_size).runner.cache
+    assert_copies_in_wire_order(store)

@@ -60,6 +60,7 @@ def test_what_cannot_fit_is_refused_with_the_numbers(tiny, settings, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"num_key_value_heads": 0}, "must be a multiple of num_key_value_heads"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not"),
         ({"intermediate_size": 64}, r"has shape \(72, 100\); the config says \(72, 64\)"),
@@ -77,3 +78,11 @@ def test_a_truncated_shard_is_named(copy):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(StartupError, match=shard.name):
         engine_for(copy)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({"max_num_batched_tokens": 4}, (4, 4)), ({"max_num_seqs": 300}, (300, 300))]
+)
+def test_every_running_stream_fits_in_a_step(tiny, settings, expected):
+    limits = engine_for(tiny, **settings).limits
+    assert (limits.max_sequences, limits.max_step_tokens) == expected

@@ -7,7 +7,7 @@ from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import TorchBackend
 from kvengine.plan import Chunk, Draw
 from kvrelay import SamplingParams
-from tests.support.models import VOCABULARY, engine_for
+from tests.support.models import TRITON, VOCABULARY, engine_for
 
 
 @pytest.mark.parametrize("backend", [CpuBackend, TorchBackend])
@@ -54,10 +54,10 @@ def test_extreme_values_are_greedy(params):
     assert CpuBackend().sample(np.array([[0, 2, 2.001, 1]], np.float32), [draw]) == [2]
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "torch"])
-def test_a_mask_between_forward_and_sample_limits_the_choice(tiny, kernels):
-    runner = engine_for(tiny, kernels=kernels).runner
+@pytest.mark.parametrize("settings", [{"kernels": "cpu"}, {"kernels": "torch"}, TRITON])
+def test_a_mask_between_forward_and_sample_limits_the_choice(tiny, settings):
+    runner = engine_for(tiny, **settings).runner
     draws = (Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.999))
     plan = [Chunk("mid-prompt", 0, [1, 2], [0], ()), Chunk("two draws", 0, [3, 4, 5], [1], draws)]
     masks = {0: np.arange(VOCABULARY) == 11, 1: np.arange(VOCABULARY) == 22}
-    assert runner.sample(plan, runner.forward(plan), masks) == [[], [11, 22]]
+    assert runner.sample(plan, runner.forward(plan), masks)() == [[], [11, 22]]

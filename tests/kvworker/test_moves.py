@@ -2,14 +2,15 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 
 from kvrelay import InvalidRequestError
+from kvtransfer.carriers.inline import InlineSender
 from kvtransfer.move import MoveError, Want
 from tests.support.cluster import BLOCK, empty_cluster, seeded, split_cluster, tokens_of, undisturbed, until
-from tests.support.models import byte_tokenizer, poison, random_prompt, save_tiny_model
+from tests.support.kv import poison
+from tests.support.models import byte_tokenizer, random_prompt, save_tiny_model
 
 X = (random_prompt(4 * BLOCK + 3), seeded(20))
 
@@ -105,16 +106,12 @@ async def test_a_stalled_move_reads_its_own_blocks_after_others_have_cycled_thro
         assert await x == expected
 
 
-def _damage(piece):
-    return replace(piece, data=bytes([piece.data[0] ^ 1]) + piece.data[1:])
-
-
 @pytest.mark.parametrize(
     "tamper",
     [
         pytest.param(lambda pieces: pieces[:-1], id="ends short"),
         pytest.param(lambda pieces: [pieces[0], *pieces], id="repeats"),
-        pytest.param(lambda pieces: [*pieces[:-1], _damage(pieces[-1])], id="damages"),
+        pytest.param(lambda pieces: [*pieces[:-1], pieces[-1]._replace(data=pieces[-1].data[8:])], id="cuts"),
     ],
 )
 async def test_incomplete_kv_is_recomputed_and_never_decoded_or_cached(tiny, tamper, caplog):
@@ -134,6 +131,20 @@ async def test_incomplete_kv_is_recomputed_and_never_decoded_or_cached(tiny, tam
         assert await tokens_of(cluster.client, [X]) == expected
         assert first_tokens == [0, 0]
         assert "failed" in caplog.text
+
+
+async def test_kv_damaged_on_the_wire_is_recomputed(tiny, monkeypatch, caplog):
+    enclose = InlineSender.enclose
+
+    def damage_once(self, header, data):
+        monkeypatch.undo()
+        return memoryview(b"\xff" * 64 + bytes(enclose(self, header, data))[64:])
+
+    expected = await undisturbed(tiny, [X])
+    async with split_cluster(tiny) as cluster:
+        monkeypatch.setattr(InlineSender, "enclose", damage_once)
+        assert await tokens_of(cluster.client, [X]) == expected
+        assert "damaged" in caplog.text
 
 
 async def test_a_link_that_never_works_slows_a_request_but_does_not_lose_it(tiny):

@@ -63,6 +63,13 @@ async def test_through_preemption(tiny, placement, overlap):
         assert (cluster.decode.scheduler.prompt_tokens_computed == 0) == (placement == "strict")
 
 
+@pytest.mark.parametrize("transport", ["ipc", "gloo"])
+async def test_on_the_other_transports(tiny, alone, transport):
+    async with split_cluster(tiny, transport=transport, max_num_batched_tokens=24) as cluster:
+        assert await tokens_of(cluster.client, CROWD) == alone
+        assert cluster.decode.transport.in_use == transport
+
+
 async def test_seeds_differ_and_a_drawn_seed_repeats_its_reply(tiny):
     async with split_cluster(tiny) as cluster:
         first, second = [await cluster.client.generate("Hi", seeded(30, None)) for _ in range(2)]

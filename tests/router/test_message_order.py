@@ -12,10 +12,10 @@ import pytest
 from kvctl.worker_process import ROLES
 from kvengine.scheduler import Limits
 from kvrelay import SamplingParams
-from kvrelay.blocks import KvGeometry, KvRegion
+from kvrelay.blocks import KvGeometry
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.wire import pack_params
-from kvtransfer.move import MoveError, Piece
+from kvtransfer.move import MoveError
 from kvworker.state import WorkerState
 from router.dispatcher import Dispatcher
 from router.workers import WorkerView
@@ -69,9 +69,7 @@ class Machine:
                 return
             if (sequence := source.state.offered(pull.want)).computed > position:
                 tokens = range(position, position := position + 1)
-                blocks = self.state.accept_piece(
-                    pull.key, Piece.of(KvRegion(range(1), range(1), tokens), b"kv")
-                )
+                blocks = self.state.accept_piece(pull.key, GEOMETRY.whole(tokens), 2)
                 self.device.write(blocks, tokens, source.device.read(sequence.blocks, tokens))
             self.pulls[pull] = position
         except MoveError:

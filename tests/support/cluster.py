@@ -13,7 +13,8 @@ from kvctl.worker_process import ROLES
 from kvrelay import AsyncClient, SamplingParams
 from kvrelay.rpc import cluster_server
 from kvrelay.settings import Settings
-from kvtransfer.grpc_transport import GrpcTransport
+from kvtransfer.carriers.base import Endpoint
+from kvtransfer.transport import Transport
 from kvworker.worker import Worker
 from router.doors import Doors
 from router.router import Router
@@ -33,13 +34,13 @@ async def until(condition, seconds=20):
             await asyncio.sleep(0.002)
 
 
-class TamperedTransport(GrpcTransport):
+class TamperedTransport(Transport):
     """`incoming` and `outgoing` each wrap a stream of pieces."""
 
     incoming = outgoing = staticmethod(lambda pieces: pieces)
 
     def offer(self, source):
-        super().offer(lambda want: self.outgoing(source(want)))
+        super().offer(lambda *request: self.outgoing(source(*request)))
 
     async def pull(self, address, want):
         async with aclosing(super().pull(address, want)) as pieces:
@@ -51,7 +52,7 @@ class Steps:
     """Lets a test stop a worker inside a step."""
 
     def __init__(self, runner):
-        self._run, runner.run = runner.run, self._gated
+        self._run, runner.launch = runner.launch, self._gated
         self._open, self._condition, self.holding = threading.Event(), None, False
 
     def hold(self, condition=lambda plan: True):
@@ -71,9 +72,11 @@ class Steps:
 
 
 class Node:
-    def __init__(self, role, engine):
+    def __init__(self, role, engine, transport):
         self.engine, self.steps, self.server = engine, Steps(engine.runner), cluster_server()
-        self.transport = TamperedTransport(self.server)
+        self.transport = TamperedTransport(
+            self.server, Endpoint(engine.hardware.device, "127.0.0.1"), transport
+        )
         self.worker = Worker(engine, ROLES[role], self.server, self.transport)
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
@@ -84,12 +87,13 @@ class Cluster:
         self.nodes, self.routers = [], []
         self._folder, self._stack = folder, stack
 
-    async def add_worker(self, role, *, folder=None, overlap=False, **settings):
-        node = Node(role, engine_for(folder or self._folder, **settings))
+    async def add_worker(self, role, *, folder=None, overlap=False, transport="grpc", **settings):
+        node = Node(role, engine_for(folder or self._folder, **settings), transport)
+        node.engine.runner.overlaps |= overlap
         await node.server.start()
         self._stack.push_async_callback(node.transport.close)
         self._stack.push_async_callback(node.server.stop, None)
-        self._run(node.worker.run_steps(overlap=overlap))
+        self._run(node.worker.run_steps())
         self._stack.callback(node.steps.release)
         self.nodes.append(node)
         return node

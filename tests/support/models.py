@@ -6,13 +6,19 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from kvengine.cores import Cores
 from kvengine.engine import build_engine
-from kvrelay.blocks import KvRegion
+from kvengine.hardware import Share
+from kvengine.plan import Draw
 from kvrelay.settings import Settings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 256, 257
 VOCABULARY = 261
+GREEDY = Draw(0, 0, 1, 0, 0)
+HAS_GPU = torch.cuda.is_available()
+# The Triton back end: on a GPU if there is one, otherwise in Triton's interpreter.
+TRITON = {"kernels": "triton", "device": "auto", "max_num_seqs": 4, "max_num_batched_tokens": 256}
 
 # No size is a multiple of the kernels' vectors or tiles.
 _SHAPE = {
@@ -60,13 +66,13 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save_tiny_model(folder, *, seed=0, model_type="llama", dtype=torch.bfloat16, **config):
+def save_tiny_model(folder, *, seed=0, spread=0.2, model_type="llama", dtype=torch.bfloat16, **config):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SHAPE | config))
     for name, parameter in model.named_parameters():
         # Large enough that every weight, bias and norm sways the output.
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+        parameter.data.normal_(1 if "norm" in name else 0, spread)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max(100_000, model.num_parameters() // 2))
     PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
     ).save_pretrained(folder)
@@ -91,12 +97,5 @@ def random_prompt(length, seed=0):
 
 
 def engine_for(folder, *, threads=1, memory_bytes=4 << 30, **settings):
-    settings = Settings(model=str(folder), **{"num_kv_blocks": 64} | settings)
-    return build_engine(settings, folder, memory_bytes=memory_bytes, threads=threads)
-
-
-def poison(engine):
-    """Fills the pool with NaN."""
-    size, geometry = engine.limits.block_size, engine.geometry
-    region = KvRegion(range(geometry.layers), range(geometry.heads), range(engine.limits.num_blocks * size))
-    engine.runner.cache.write(range(engine.limits.num_blocks), region, b"\xff" * geometry.wire_bytes(region))
+    settings = Settings(model=str(folder), **{"num_kv_blocks": 64, "device": "cpu"} | settings)
+    return build_engine(settings, folder, Share(memory_bytes, Cores(threads)))

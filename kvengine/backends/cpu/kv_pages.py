@@ -1,4 +1,4 @@
-"""Writing and copying KV in the CPU layout.
+"""Writing KV in the CPU layout.
 
 A layer's KV is `[page, kv head, keys or values, 16 * padded head size]`. A page holds 16 tokens,
 and a block is a whole number of pages. Both halves are panels that `multiply_tile` can read:
@@ -17,12 +17,12 @@ from kvengine.backends.cpu.simd import LANES, address, at, store_rounded
 
 
 @helper
-def _key_index(token: int, dim: int, slots: Any) -> Any:
+def key_index(token: int, dim: int, slots: Any) -> Any:
     return dim * LANES + slots[token]
 
 
 @helper
-def _value_index(token: int, dim: int, slots: Any) -> Any:
+def value_index(token: int, dim: int, slots: Any) -> Any:
     return ((dim >> 4) * LANES + token) * LANES + slots[dim & 15]
 
 
@@ -72,8 +72,8 @@ def _rotate_and_store_token(
         _rotate(key, turn, key, size // 2)
         keys = at(address(kv), (page * kv_heads + kv_head) * 2 * half_page)
         for dim in range(size):
-            store_rounded(at(keys, _key_index(place, dim, address(slots))), key[dim])
-            store_rounded(at(keys, half_page + _value_index(place, dim, address(slots))), value[dim])
+            store_rounded(at(keys, key_index(place, dim, address(slots))), key[dim])
+            store_rounded(at(keys, half_page + value_index(place, dim, address(slots))), value[dim])
 
 
 def rotate_and_store(
@@ -85,28 +85,3 @@ def rotate_and_store(
     """
     for token in prange(len(qkv)):
         _rotate_and_store_token(int(token), qkv, angles, norms, epsilon, cells[token], slots, kv, queries)
-
-
-def copy_tokens(kv: Any, cells: Any, slots: Any, plain: Any, first_head: int, into_pool: bool) -> None:
-    """Copies between `kv[layer, ...]` and `plain[layer, keys or values, kv head, token, dim]`."""
-    layers, _, heads, tokens, size = plain.shape
-    _, pages, kv_heads, _, half_page = kv.shape
-    lanes = address(slots)
-    for layer in range(layers):
-        for head in range(heads):
-            for token in range(tokens):
-                page, place = cells[token] >> 4, cells[token] & 15
-                keys = at(
-                    address(kv), ((layer * pages + page) * kv_heads + first_head + head) * 2 * half_page
-                )
-                values = at(keys, half_page)
-                key = at(address(plain), ((layer * 2 * heads + head) * tokens + token) * size)
-                value = at(key, heads * tokens * size)
-                if into_pool:
-                    for dim in range(size):
-                        keys[_key_index(place, dim, lanes)] = key[dim]
-                        values[_value_index(place, dim, lanes)] = value[dim]
-                else:
-                    for dim in range(size):
-                        key[dim] = keys[_key_index(place, dim, lanes)]
-                        value[dim] = values[_value_index(place, dim, lanes)]

@@ -200,6 +200,47 @@ def store_rows(builder: Any, kinds: Any, pointer: Any, stride: Any, sums: Any) -
         _store(builder, target, builder.extract_value(sums, row))
 
 
+def _slots(kind: Any) -> list[int]:
+    return BFLOAT16_LANE_SLOTS if kind.dtype == types.uint16 else list(range(LANES))
+
+
+def _raw_row(builder: Any, pointer: Any, stride: Any, row: int) -> Any:
+    """A pointer to sixteen values, which are moved as they are."""
+    first = builder.gep(pointer, [builder.mul(stride, stride.type(row))])
+    return builder.bitcast(first, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+
+
+def _tile_copier(*, transposed: bool, into_panel: bool) -> Any:
+    """Copies between 16 plain rows of 16 values, `stride` apart, and a panel of 16 vectors."""
+
+    def copy_tile(builder: Any, kinds: Any, panel: Any, plain: Any, stride: Any) -> None:
+        slots = _slots(kinds[0])
+        lanes = [slots.index(slot) for slot in range(LANES)]
+        panel_rows = [_raw_row(builder, panel, stride.type(LANES), row) for row in range(LANES)]
+        plain_rows = [
+            _raw_row(builder, plain, stride, row) for row in (lanes if transposed else range(LANES))
+        ]
+        sources, targets = (plain_rows, panel_rows) if into_panel else (panel_rows, plain_rows)
+        rows = [builder.load(source, align=2) for source in sources]
+        if transposed:
+            # Four rounds of interleaving row i with row i + 8 make a transpose.
+            halves = [[start + i // 2 + LANES * (i % 2) for i in range(LANES)] for start in (0, 8)]
+            for _ in range(4):
+                rows = [_shuffle(builder, rows[i], rows[i + 8], half) for i in range(8) for half in halves]
+        else:
+            rows = [_shuffle(builder, row, row, lanes if into_panel else slots) for row in rows]
+        for row, target in zip(rows, targets, strict=True):
+            builder.store(row, target, align=2)
+
+    return _instruction(types.void)(copy_tile)
+
+
+rows_into_panel = _tile_copier(transposed=False, into_panel=True)
+rows_from_panel = _tile_copier(transposed=False, into_panel=False)
+columns_into_panel = _tile_copier(transposed=True, into_panel=True)
+columns_from_panel = _tile_copier(transposed=True, into_panel=False)
+
+
 def _define_operator(python_operator: Any, llvm_name: str) -> None:
     @_instruction(Vector)
     def apply(builder: Any, _: Any, a: Any, b: Any) -> Any:

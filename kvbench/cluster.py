@@ -1,0 +1,136 @@
+"""A real cluster with random weights: what a hand-off costs, and throughput beside transformers."""
+
+import asyncio
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from kvbench.figures import Figure
+from kvengine.models.spec import read_config
+from kvrelay import AsyncClient, Client, SamplingParams
+from kvrelay.errors import StartupError
+
+_ROUNDS = 7
+
+
+@contextmanager
+def _serving(folder: Path, device: str, *flags: str) -> Iterator[str]:
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "kvctl",
+        "serve",
+        str(folder),
+        "--load-format",
+        "dummy",
+        "--device",
+        device,
+    ]
+    with subprocess.Popen(
+        [*command, "--port", "0", "--grpc-port", "0", *flags], stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            assert process.stdout
+            if not (ready := re.search(r"grpc://(\S+)", process.stdout.readline())):
+                raise StartupError("the cluster did not start")
+            yield ready[1]
+        finally:
+            process.terminate()
+
+
+def _prompts(folder: Path, count: int, length: int) -> list[list[int]]:
+    rng, vocabulary = random.Random(0), range(read_config(folder).vocab_size)
+    return [rng.choices(vocabulary, k=length) for _ in range(count)]
+
+
+def _greedy(max_tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+
+
+def hand_off(folder: Path, device: str, prompt_tokens: int) -> Iterator[Figure]:
+    """The time to a prompt's second token, with no move and then with one by each transport."""
+
+    def second_token(*flags: str) -> tuple[float, list[list[int]]]:
+        times, replies = [], []
+        with _serving(folder, device, *flags) as address, Client(address) as client:
+            for prompt in _prompts(folder, 1 + _ROUNDS, prompt_tokens):
+                started = time.perf_counter()
+                replies.append(client.generate(prompt, _greedy(2)).token_ids)
+                times.append(time.perf_counter() - started)
+            if (
+                sum(worker["prompt_tokens_computed"] for worker in client.status()["workers"])
+                != len(times) * prompt_tokens
+            ):
+                raise RuntimeError("a move failed, and its prompt was computed again")
+        return statistics.median(times[1:]), replies
+
+    alone, expected = second_token("--decode-workers", "0")
+    yield Figure("second token, no move", f"{alone * 1e3:.1f} ms", f"after {prompt_tokens} prompt tokens")
+    for transport in ("grpc", "ipc"):
+        seconds, replies = second_token("--kv-transport", transport)
+        if replies != expected:
+            raise RuntimeError(f"the tokens changed across a move by {transport}")
+        added = seconds / alone - 1
+        yield Figure(
+            f"second token, {transport}", f"{seconds * 1e3:.1f} ms", f"{added:+.1%}; same tokens", added
+        )
+
+
+def throughput(
+    folder: Path, device: str, requests: int, prompt_tokens: int, new_tokens: int
+) -> Iterator[Figure]:
+    """All requests at once, on one worker and then on transformers' continuous batching."""
+    prompts = _prompts(folder, 2 * requests, prompt_tokens)
+    warm_up, timed = prompts[:requests], prompts[requests:]
+
+    async def ours(address: str) -> float:
+        async with AsyncClient(address) as client:
+            await asyncio.gather(*(client.generate(prompt, _greedy(4)) for prompt in warm_up))
+            started = time.perf_counter()
+            replies = await asyncio.gather(
+                *(client.generate(prompt, _greedy(new_tokens)) for prompt in timed)
+            )
+            return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
+
+    with _serving(folder, device, "--decode-workers", "0") as address:
+        rate = asyncio.run(ours(address))
+    yield Figure(
+        "throughput", f"{rate:,.0f} tokens/s", f"{requests} requests, {prompt_tokens} in, {new_tokens} out"
+    )
+    peer = _transformers_rate(folder, device, warm_up, timed, new_tokens)
+    yield Figure("transformers", f"{peer:,.0f} tokens/s", f"kvrelay is {rate / peer:.2f} x", rate / peer)
+
+
+def _transformers_rate(
+    folder: Path, device: str, warm_up: list[list[int]], timed: list[list[int]], new_tokens: int
+) -> float:
+    auto: Any = AutoModelForCausalLM
+    with torch.device(device):
+        model = auto.from_config(read_config(folder), dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+    generation: Any = GenerationConfig
+    config = generation(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+    # One manager for both batches, so that its set-up is not timed.
+    with model.continuous_batching_context_manager(generation_config=config) as manager:
+
+        def generate(prompts: list[list[int]], count: int) -> int:
+            for prompt in prompts:
+                manager.add_request(prompt, max_new_tokens=count)
+            results = [manager.get_result(timeout=120) for _ in prompts]
+            if not all(result and len(result.generated_tokens) == count for result in results):
+                raise RuntimeError("transformers did not finish its requests")
+            return count * len(prompts)
+
+        generate(warm_up, 4)
+        started = time.perf_counter()
+        return generate(timed, new_tokens) / (time.perf_counter() - started)

@@ -1,0 +1,184 @@
+"""`make gpu-check`: the GPU tests and benchmarks, each in a process of its own, and one table.
+
+`--rehearse` runs the same parts on the CPU with a tiny model, to check the check. Its figures mean nothing.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from kvbench.figures import Figure, print_table
+from kvbench.shapes import model_folder
+
+_TOTAL_SECONDS = 470
+_MODULES = (
+    "anyio fastapi google.protobuf grpc grpc_health grpc_reflection httpx hypothesis psutil "
+    "pydantic_settings pytest torch transformers triton typer uvicorn uvloop xxhash yaml"
+)
+# By the start of a figure's name. Step times are scored against their floor.
+_TARGETS: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "decode": ("at most 1.35 x", lambda score: score <= 1.35),
+    "prefill": ("60% of the matrix rate", lambda score: score <= 1 / 0.6),
+    "second token, ipc": ("under +5%", lambda score: score < 0.05),
+    "transformers": ("at least 2 x", lambda score: score >= 2),
+}
+
+
+class Part(NamedTuple):
+    name: str
+    arguments: list[str]  # For Python.
+    seconds: int
+    environment: dict[str, str] | None = None
+    has_targets: bool = True
+    may_fail: bool = False
+
+
+def parts(rehearse: bool) -> list[Part]:
+    shape, device = ("tiny", "cpu") if rehearse else ("llama-3-8b", "cuda")
+    bench = ["-m", "kvctl", "bench"]
+    kernels = [*bench, "kernels", shape, "--device", device, "--no-transports", "--json"]
+    transports = [*bench, "transports", shape, "--device", device, "--json"]
+    own = ["-m", "kvbench.gpu_check", *["--rehearse"] * rehearse, "--part"]
+    # Compiling for other GPUs, and waiting out frozen peers, need no GPU and are left to CI.
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not test_compile and not frozen",
+    ]
+    tests += (
+        ["tests/kvtransfer/test_move.py"]
+        if rehearse
+        else ["tests/kvengine/gpu", "tests/kvtransfer/test_transports.py"]
+    )
+    two_hosts = {"NCCL_HOSTID": "receiver", "NCCL_IB_DISABLE": "1"}
+    return [
+        Part("steps", kernels, 80),
+        Part("tests", tests, 170),
+        Part("split cluster", [*own, "hand-off"], 120),
+        Part("throughput", [*own, "throughput"], 100),
+        Part("transports", transports, 50),
+        Part("NCCL as two hosts", [*transports, "--kv-transport", "nccl"], 45, two_hosts, may_fail=True),
+        Part("deterministic steps", [*kernels, "--deterministic"], 60, has_targets=False),
+    ]
+
+
+def run_part(part: Part, seconds: float) -> tuple[list[str], str | None]:
+    """Returns what it printed, and why it failed if it did."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"} | (part.environment or {})
+        process = subprocess.Popen(
+            [sys.executable, *part.arguments],
+            stdout=out,
+            stderr=errors,
+            env=environment,
+            start_new_session=True,
+        )
+        try:
+            status: int | None = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        out.seek(0)
+        errors.seek(0)
+        printed, complaints = out.read().splitlines(), errors.read().splitlines()
+    if status == 0:
+        return printed, None
+    print("\n".join([*printed[-150:], *complaints[-40:]]), file=sys.stderr)
+    last = (
+        (complaints or printed or [""]) if "pytest" not in part.arguments else (printed or complaints or [""])
+    )
+    return printed, f"stopped after {seconds:.0f} s" if status is None else last[-1]
+
+
+def rows_of(part: Part, printed: list[str], failure: str | None) -> Iterator[tuple[str, ...]]:
+    figures = [Figure(**json.loads(line)) for line in printed if line.startswith('{"name"')]
+    for figure in figures:
+        verdict = ""
+        for start, (target, is_met) in _TARGETS.items():
+            if part.has_targets and figure.score is not None and figure.name.startswith(start):
+                verdict = f"{'met' if is_met(figure.score) else 'MISSED'}: {target}"
+        yield part.name, figure.name, figure.value, verdict, figure.note
+    if failure is not None:
+        yield part.name, "", "not possible here" if part.may_fail else "FAILED", "", failure
+    elif not figures:
+        yield part.name, "", "passed", "", printed[-1] if printed else ""
+
+
+def check(all_parts: list[Part], total_seconds: float = _TOTAL_SECONDS) -> bool:
+    """Whether every part ran to its end. A missed target is shown, but is no failure."""
+    deadline, rows, passed = time.monotonic() + total_seconds, list[tuple[str, ...]](), True
+    for part in all_parts:
+        print(f"Running: {part.name}", file=sys.stderr, flush=True)
+        printed, failure = run_part(part, max(0, min(part.seconds, deadline - time.monotonic())))
+        rows += rows_of(part, printed, failure)
+        passed &= failure is None or part.may_fail
+    print_table(["Part", "Figure", "Measured", "Target", ""], rows)
+    return passed
+
+
+def _run_cluster_part(name: str, rehearse: bool) -> None:
+    from kvbench import cluster
+
+    shape, device = ("tiny", "cpu") if rehearse else ("llama-3-8b", "cuda")
+    with model_folder(shape) as folder:
+        if name == "hand-off":
+            figures = cluster.hand_off(folder, device, 256 if rehearse else 4096)
+        else:
+            figures = cluster.throughput(folder, device, *((4, 16, 8) if rehearse else (128, 256, 128)))
+        for figure in figures:
+            print(json.dumps(figure._asdict()))
+
+
+def _is_missing(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is None
+    except ModuleNotFoundError:  # Its parent package is missing.
+        return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument(
+        "--only", action="append", metavar="PART", help="run only this part, and give it all the time"
+    )
+    parser.add_argument("--part", choices=["hand-off", "throughput"], help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.part:
+        _run_cluster_part(options.part, options.rehearse)
+        return
+    if missing := [module for module in _MODULES.split() if _is_missing(module)]:
+        sys.exit(f"error: {sys.executable} lacks these modules: {', '.join(missing)}")
+    import torch
+
+    if not (options.rehearse or torch.cuda.is_available()):
+        sys.exit(f"error: torch {torch.__version__} sees 0 GPUs; ARGS=--rehearse runs the parts on the CPU")
+    chosen = parts(options.rehearse)
+    if options.only:
+        if unknown := set(options.only) - {part.name for part in chosen}:
+            sys.exit(
+                f"error: no part {unknown.pop()!r}; there are: {', '.join(part.name for part in chosen)}"
+            )
+        chosen = [part._replace(seconds=_TOTAL_SECONDS) for part in chosen if part.name in options.only]
+    sys.exit(0 if check(chosen) else 1)
+
+
+if __name__ == "__main__":
+    main()

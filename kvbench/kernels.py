@@ -1,0 +1,136 @@
+"""Step times for a model shape, beside the floor that the device's bandwidth and matrix rate set."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import torch
+
+from kvbench.figures import Figure
+from kvbench.pool import fill
+from kvbench.shapes import model_folder
+from kvengine.engine import Engine, build_engine
+from kvengine.hardware import Hardware, Share, choose_hardware
+from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
+from kvengine.plan import Chunk, Draw, Plan
+from kvrelay.blocks import blocks_for
+from kvrelay.settings import Settings
+
+_GREEDY = (Draw(0, 0, 1, 0, 0),)
+_SECONDS_PER_FIGURE = 1.0
+
+
+def measure(settings: Settings, share: Share, batches: Sequence[int], context: int) -> Iterator[Figure]:
+    """`settings.model` is a shape. With no `batches`, it takes some that suit the device."""
+    hardware = choose_hardware(settings, share)
+    batches = batches or ((1, 32, 128) if hardware.device.is_gpu else (1, 8, 32))
+    per_sequence = blocks_for(context, settings.block_size)
+    settings = settings.model_copy(
+        update={
+            "load_format": "dummy",
+            "max_num_seqs": max(batches),
+            "num_kv_blocks": max(batches) * per_sequence,
+        }
+    )
+    with model_folder(settings.model) as folder, hardware.device.current():
+        config = read_config(folder)
+        spec, dtype = spec_of(config), DTYPES.get(settings.dtype) or config.dtype or torch.float32
+        bandwidth, rate = _device_limits(hardware, share, dtype)
+        engine = build_engine(settings, folder, share)
+    yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
+    yield Figure("matrix rate", f"{rate / 1e9:,.0f} GFLOP/s", "", rate)
+
+    pool = range(engine.limits.num_blocks)
+    fill(engine.runner.cache, pool, len(pool) * settings.block_size)
+    tables = [list(pool[index :: max(batches)]) for index in range(max(batches))]
+
+    def figure(name: str, plan: Plan) -> Figure:
+        seconds = _seconds_per_step(engine, plan)
+        size, flops = _work(spec, plan, dtype.itemsize, engine.runner.cache.geometry.token_bytes)
+        floor, bound = max((size / bandwidth, "bandwidth"), (flops / rate, "arithmetic"))
+        speed = f"{sum(map(len, plan)) / seconds:,.0f} tokens/s"
+        note = f"{seconds / floor:.2f} x the floor of {floor * 1e3:.2f} ms ({bound}); {speed}"
+        return Figure(name, f"{seconds * 1e3:.2f} ms", note, seconds / floor)
+
+    for batch in batches:
+        plan = [
+            Chunk(str(index), context - 1, [index % spec.vocab_size], tables[index], _GREEDY)
+            for index in range(batch)
+        ]
+        yield figure(f"decode {batch} x {context}", plan)
+    # A full step of new prompts, none longer than the context.
+    tokens = min(engine.limits.max_step_tokens, max(batches) * context)
+    lengths = [end - start for start, end in pairwise([*range(0, tokens, context), tokens])]
+    plan = [
+        Chunk(str(i), 0, [t % spec.vocab_size for t in range(n)], tables[i], _GREEDY)
+        for i, n in enumerate(lengths)
+    ]
+    yield figure(f"prefill {tokens}", plan)
+
+
+def _work(spec: ModelSpec, plan: Plan, weight_bytes: int, kv_token_bytes: int) -> tuple[int, int]:
+    """The bytes that a step must read and the arithmetic that it must do."""
+    head = spec.vocab_size * spec.hidden_size
+    body = spec.parameters - head * (1 if spec.tied_embeddings else 2)
+    # The last layer's output projection and MLP run only for the rows that predict a token.
+    tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * spec.mlp_size)
+    size, flops = (body + head) * weight_bytes, 0
+    for chunk in plan:
+        end = chunk.position + len(chunk)
+        for window in spec.windows:
+            size += kv_token_bytes // spec.layers * min(end, (window or end) + len(chunk))
+            seen = sum(min(position + 1, window or end) for position in range(chunk.position, end))
+            flops += 4 * spec.heads * spec.head_size * seen
+        flops += 2 * (body - tail) * len(chunk) + 2 * (tail + head) * len(chunk.draws)
+    return size, flops
+
+
+def _seconds_per_step(engine: Engine, plan: Plan) -> float:
+    """As a worker runs them: where the runner overlaps, each is launched before the last is read."""
+    pending, ends = engine.runner.launch(plan), [time.perf_counter()]
+    while len(ends) < 6 or ends[-1] - ends[0] < _SECONDS_PER_FIGURE:
+        following = engine.runner.launch(plan)
+        pending()
+        pending = following
+        ends.append(time.perf_counter())
+    pending()
+    return statistics.median(end - start for start, end in pairwise(ends[1:]))
+
+
+def _device_limits(hardware: Hardware, share: Share, dtype: torch.dtype) -> tuple[float, float]:
+    """Bytes and FLOP per second: the best of torch's own operations and of the back end's product."""
+    device = hardware.device
+    side, math_dtype = (8192, dtype) if device.is_gpu else (768, torch.float32)
+
+    def best_seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(8):
+            device.synchronize()
+            started = time.perf_counter()
+            for _ in range(10 if device.is_gpu else 1):
+                work()
+            device.synchronize()
+            times.append((time.perf_counter() - started) / (10 if device.is_gpu else 1))
+        return min(times)
+
+    large = torch.ones(
+        (2 << 30 if device.is_gpu else 512 << 20) // dtype.itemsize, dtype=dtype, device=device.torch
+    )
+    square, target = torch.randn(side, side, device=device.torch).to(math_dtype), torch.empty_like(large)
+    bandwidths = [2 * large.nbytes / best_seconds(lambda: target.copy_(large))]
+    rates = [2 * side**3 / best_seconds(lambda: square @ square)]
+    if hardware.kernels == "cpu":  # torch's products fall short of what a CPU can do.
+        from kvengine.backends.cpu.backend import CpuBackend
+
+        backend = CpuBackend(share.cores)
+        tall, cached, x = (
+            backend.matrix(large.view(-1, 1024), None),
+            backend.matrix(square.to(dtype), None),
+            backend.array(square),
+        )
+        row = backend.array(torch.ones(1, 1024))
+        with backend.stepping():
+            bandwidths.append(large.nbytes / best_seconds(lambda: tall.multiply(row)))
+            rates.append(2 * side**3 / best_seconds(lambda: cached.multiply(x)))
+    return max(bandwidths), max(rates)

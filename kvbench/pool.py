@@ -1,0 +1,67 @@
+"""A KV pool with no model, for timing and testing moves."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import partial
+
+import torch
+import xxhash
+
+from kvengine.backends.base import KvStore
+from kvengine.cores import Cores
+from kvengine.hardware import Share, choose_hardware, load_backend
+from kvengine.models.spec import ModelSpec
+from kvrelay.blocks import KvRegion, blocks_for
+from kvrelay.settings import Settings
+from kvtransfer.move import IncomingMove, Want, regions
+from kvtransfer.pieces import Load, Loads, reached
+from kvtransfer.transport import Transport
+
+_PIECE_BYTES = 32 << 20
+
+
+def fill(store: KvStore, blocks: Sequence[int], tokens: int, seed: int = 0) -> None:
+    """Untouched memory would be read from one cached page. These bytes are ordinary numbers in any format."""
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randint(0x38, 0x40, (2 * _PIECE_BYTES,), dtype=torch.uint8, generator=generator)
+    for index, region in enumerate(regions(store.geometry, range(tokens), _PIECE_BYTES)):
+        data = noise[index * 16 % _PIECE_BYTES :][: store.geometry.wire_bytes(region)]
+        store.scatter(blocks, region, data).synchronize()
+
+
+class Pool:
+    """Holds one sequence of `tokens`, in scattered blocks."""
+
+    def __init__(self, settings: Settings, spec: ModelSpec, tokens: int, index: int = 0) -> None:
+        """`index` picks a GPU, as it does for a worker."""
+        hardware = choose_hardware(settings, Share(0, Cores(1), index, index + 1))
+        backend, _ = load_backend(hardware, torch.bfloat16, cores=Cores(1), deterministic=False)
+        count = blocks_for(tokens, settings.block_size)
+        self.tokens, self.blocks = tokens, torch.randperm(count).tolist()
+        self.store: KvStore = backend.cache(spec, torch.bfloat16, settings.block_size, count)
+
+    def fill(self, seed: int) -> None:
+        fill(self.store, self.blocks, self.tokens, seed)
+
+    def digest(self, tokens: range | None = None) -> str:
+        digest, out = xxhash.xxh3_64(), self.store.device.host_buffer(_PIECE_BYTES, torch.uint8)
+        for region in regions(self.store.geometry, tokens or range(self.tokens), _PIECE_BYTES):
+            data = out[: self.store.geometry.wire_bytes(region)]
+            self.store.gather(self.blocks, region, data).synchronize()
+            digest.update(data.numpy().data)
+        return digest.hexdigest()
+
+    async def send(self, want: Want, piece_bytes: int) -> Loads:
+        for region in regions(self.store.geometry, want.tokens, piece_bytes):
+            yield Load(region, self.store.geometry.wire_bytes(region), partial(self._gather, region))
+
+    async def pull(self, transport: Transport, address: str, tokens: range | None = None) -> None:
+        move = IncomingMove(self.store.geometry, tokens or range(self.tokens))
+        async with aclosing(transport.pull(address, Want("", "", move.tokens))) as pieces:
+            async for region, data in pieces:
+                move.accept(region, len(data))
+                await reached(self.store.scatter(self.blocks, region, data))
+        move.end_of_stream()
+
+    async def _gather(self, region: KvRegion, out: torch.Tensor) -> None:
+        await reached(self.store.gather(self.blocks, region, out))

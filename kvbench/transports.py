@@ -1,0 +1,132 @@
+"""GB/s from one pool to another, for each transport: between two processes here, or between two hosts."""
+
+import asyncio
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvloop
+
+from kvbench.figures import Figure
+from kvbench.pool import Pool
+from kvbench.shapes import model_folder
+from kvengine.models.spec import read_config, spec_of
+from kvrelay.errors import StartupError
+from kvrelay.rpc import bind, cluster_server
+from kvrelay.settings import Settings
+from kvtransfer.carriers import CARRIERS
+from kvtransfer.carriers.base import Endpoint
+from kvtransfer.move import MoveError
+from kvtransfer.transport import Transport
+
+SOURCE_SEED = 1
+_MOVE_BYTES = 256 << 20
+_ROUNDS = 7
+
+
+def make_pool(settings: Settings, index: int) -> Pool:
+    """`settings.model` is a shape."""
+    with model_folder(settings.model) as folder:
+        spec = spec_of(read_config(folder))
+    gc.freeze()  # As in a worker.
+    return Pool(settings, spec, _MOVE_BYTES // (spec.layers * spec.kv_heads * spec.head_size * 4), index)
+
+
+def run_source(settings: Settings) -> None:
+    """Prints its address, and answers pulls until it is stopped."""
+    pool = make_pool(settings, 0)
+    pool.fill(SOURCE_SEED)
+
+    async def serve() -> None:
+        server = cluster_server()
+        Transport(server, Endpoint(pool.store.device, settings.host), "auto").offer(pool.send)
+        address = bind(server, settings.host, settings.port, "--listen")
+        await server.start()
+        print(address, flush=True)
+        await server.wait_for_termination()
+
+    uvloop.run(serve())
+
+
+@contextmanager
+def local_source(settings: Settings) -> Iterator[tuple[str, int]]:
+    """A source in another process: its address and process id."""
+    command = [sys.executable, "-P", "-m", __name__, settings.model_dump_json()]
+    # On one GPU NCCL works, if at all, only between what it takes for two hosts.
+    host_id = {"NCCL_HOSTID": "source"} if "NCCL_HOSTID" in os.environ else {}
+    environment = os.environ | host_id | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        try:
+            assert process.stdout
+            if not (address := process.stdout.readline().strip()):
+                raise StartupError("the source process did not start")
+            yield address, process.pid
+        finally:
+            process.kill()
+
+
+def measure(settings: Settings, source: str | None = None) -> list[Figure]:
+    pool = make_pool(settings, 1)
+    pool.fill(SOURCE_SEED)
+    if source:
+        return uvloop.run(_measure(settings, pool, source))
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    with local_source(settings.model_copy(update={"port": 0})) as (address, _):
+        return uvloop.run(_measure(settings, pool, address))
+
+
+async def _measure(settings: Settings, pool: Pool, address: str) -> list[Figure]:
+    """Checks what each transport delivers, then times them in turns."""
+    expected, local = pool.digest(), Endpoint(pool.store.device, settings.host)
+    names = list(CARRIERS) if settings.kv_transport == "auto" else [settings.kv_transport]
+    transports = {name: Transport(cluster_server(), local, name) for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    failures: dict[str, str] = {}
+    for round_number in range(1 + _ROUNDS):
+        for name in (name for name in names if name not in failures):
+            if round_number == 0:
+                pool.fill(SOURCE_SEED + 1)
+            started = time.perf_counter()
+            try:
+                await pool.pull(transports[name], address)
+            except MoveError as error:
+                failures[name] = str(error)
+            seconds[name].append(time.perf_counter() - started)
+            if round_number == 0 and name not in failures and pool.digest() != expected:
+                failures[name] = "the bytes differ; do both ends have the same shape?"
+    await asyncio.gather(*(transport.close() for transport in transports.values()))
+
+    size = pool.tokens * pool.store.geometry.token_bytes
+    figures = []
+    for name in names:
+        if name in failures:
+            figures.append(Figure(f"{name} transport", "unavailable", failures[name]))
+        else:
+            rate = size / statistics.median(seconds[name][1:]) / 1e9
+            figures.append(
+                Figure(
+                    f"{name} transport",
+                    f"{rate:.2f} GB/s",
+                    f"median of {_ROUNDS} moves of {size >> 20} MiB",
+                    rate,
+                )
+            )
+    return figures
+
+
+def _exit_with_parent() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    run_source(Settings.model_validate_json(sys.argv[1]))

@@ -1,0 +1,90 @@
+"""`kvrelay bench`. The benchmarks are imported late, since they load torch."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from kvbench.figures import Figure, print_table
+from kvbench.shapes import SHAPES
+from kvctl.resources import free_memory_bytes, usable_cores
+from kvrelay.errors import StartupError
+from kvrelay.settings import Settings, load_settings
+
+bench = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
+
+Shape = Annotated[str, typer.Argument(help=f"{', '.join(SHAPES)}, or a folder with a config.json.")]
+DeviceName = Annotated[str | None, typer.Option(help="auto, cpu or cuda.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON per figure.")]
+
+
+@bench.command()
+def kernels(
+    shape: Shape = "smollm2-135m",
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=4096, help="A decode batch size; may be repeated.")
+    ] = None,
+    context: Annotated[int, typer.Option(min=2, help="Tokens of context per sequence.")] = 1024,
+    device: DeviceName = None,
+    dtype: Annotated[str | None, typer.Option(help="As for serve.")] = None,
+    deterministic: Annotated[bool, typer.Option("--deterministic", help="As for serve.")] = False,
+    transports: Annotated[bool, typer.Option(help="Also measure the KV transports on this host.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Time steps with random weights, beside the floor from the device's bandwidth and matrix rate."""
+    import kvbench.kernels
+    import kvbench.transports
+    from kvengine.cores import Cores
+    from kvengine.hardware import Share
+
+    settings = _settings(
+        model=shape, device=device, dtype=dtype, deterministic=deterministic or None, max_model_len=context
+    )
+    share = Share(free_memory_bytes(), Cores(settings.threads_per_worker or usable_cores()))
+    figures = list(kvbench.kernels.measure(settings, share, batch or (), context))
+    _print(figures + (kvbench.transports.measure(settings) if transports else []), as_json)
+
+
+@bench.command()
+def transports(
+    shape: Shape = "smollm2-135m",
+    host: Annotated[
+        str | None, typer.Option(help="An address of this host that the other can reach.")
+    ] = None,
+    listen: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Be the source, on this port, until Ctrl-C.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(help="Pull from this HOST:PORT, not from a local process.")
+    ] = None,
+    kv_transport: Annotated[str | None, typer.Option(help="Measure only this one.")] = None,
+    device: DeviceName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure GB/s from pool to pool, on this host or between two."""
+    if source and listen is not None:
+        raise StartupError("give --listen on one host and --source on the other, not both")
+    if host in ("0.0.0.0", "::"):
+        raise StartupError(f"--host {host}: the other end connects to this address, so give a real one")
+    import kvbench.transports
+
+    settings = _settings(model=shape, host=host, port=listen, device=device, kv_transport=kv_transport)
+    if listen is not None:
+        kvbench.transports.run_source(settings)
+        return
+    figures = kvbench.transports.measure(settings, source)
+    if all(figure.score is None for figure in figures):
+        raise StartupError(figures[0].note)
+    _print(figures, as_json)
+
+
+def _settings(**flags: Any) -> Settings:
+    return load_settings({name: value for name, value in flags.items() if value is not None})
+
+
+def _print(figures: Iterable[Figure], as_json: bool) -> None:
+    if as_json:
+        print("\n".join(json.dumps(figure._asdict()) for figure in figures))
+    else:
+        print_table(["Figure", "Measured", ""], (figure[:3] for figure in figures))

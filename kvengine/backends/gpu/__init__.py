@@ -1,0 +1,1 @@
+"""The GPU back end: Triton kernels, and cuBLAS for matrix products."""

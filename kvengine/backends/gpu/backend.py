@@ -1,0 +1,100 @@
+"""The engine's operations on a GPU. Activations are in `dtype`; the residual and sums in float32."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from kvengine.backends.gpu import elementwise, matmul, sampling
+from kvengine.backends.gpu.cache import PagedCache
+from kvengine.backends.gpu.launch import INTERPRETED, launch
+from kvengine.device import Device
+from kvengine.models.spec import ModelSpec
+
+
+class CublasMatrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self._weight, self._bias)
+
+    def look_up(self, indices: Tensor) -> Tensor:
+        return self._weight.index_select(0, indices).float()
+
+
+class InvariantMatrix(CublasMatrix):
+    def multiply(self, x: Tensor) -> Tensor:
+        outputs, inputs = self._weight.shape
+        out = x.new_empty(len(x), outputs)
+        # Narrow matrices get narrow tiles, or a decode step would leave most processors idle.
+        rows, columns = 64, 64 if outputs <= 8192 else 128
+        launch(
+            matmul.multiply, (cdiv(len(x), rows) * cdiv(outputs, columns),),
+            x, self._weight, self._bias, out, len(x),
+            OUTPUTS=outputs, INPUTS=inputs, ROWS=rows, COLUMNS=columns, DEPTH=128 // x.itemsize, num_stages=4,
+        )  # fmt: skip
+        return out
+
+
+class TritonBackend:
+    def __init__(self, device: Device, dtype: torch.dtype, *, deterministic: bool) -> None:
+        # The interpreter's bfloat16 products are wrong.
+        self.dtype = torch.float32 if INTERPRETED and dtype == torch.bfloat16 else dtype
+        self.device, self._deterministic = device, deterministic
+
+    def array(self, values: Tensor) -> Tensor:
+        return values.to(self.device.torch, torch.float32, copy=True)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> CublasMatrix:
+        kind, place = InvariantMatrix if self._deterministic else CublasMatrix, self.device.torch
+        return kind(weight.to(place, self.dtype), None if bias is None else bias.to(place, self.dtype))
+
+    def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
+        return spec.kv_geometry(dtype).token_bytes * block_size
+
+    def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> PagedCache:
+        widest = max(dtype, self.dtype, key=lambda kind: kind.itemsize)
+        return PagedCache(
+            spec, dtype, block_size, num_blocks, self.device, widest=widest, deterministic=self._deterministic
+        )
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = residual.shape
+        out, padded = torch.empty_like(residual, dtype=self.dtype), next_power_of_2(width)
+        warps = min(16, max(4, padded // 512))
+        launch(
+            elementwise.add_rms_norm,
+            (rows,),
+            residual,
+            update,
+            weight,
+            out,
+            epsilon,
+            WIDTH=width,
+            PADDED=padded,
+            num_warps=warps,
+        )
+        return out
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        rows, width, columns = len(gate_up), gate_up.shape[1] // 2, 1024
+        out = gate_up.new_empty(rows, width)
+        launch(
+            elementwise.silu_multiply,
+            (rows, cdiv(width, columns)),
+            gate_up,
+            out,
+            WIDTH=width,
+            COLUMNS=columns,
+        )
+        return out
+
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        """A row of `draws` is a `Draw`'s fields."""
+        rows, vocabulary = logits.shape
+        run = min(8192, next_power_of_2(vocabulary))
+        launch(sampling.sample, (rows,), logits, draws, out, VOCABULARY=vocabulary, RUN=run, num_warps=16)

@@ -1,0 +1,104 @@
+"""Which device and kernels a worker gets."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvengine.backends.base import Backend
+from kvengine.cores import Cores
+from kvengine.device import CPU, Device
+from kvengine.models.decoder import Decoder
+from kvengine.runners.base import Runner
+from kvengine.runners.host import HostRunner
+from kvengine.scheduler import Limits
+from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
+
+_OLDEST_GPU = (8, 0)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of a machine."""
+
+    memory_bytes: int
+    cores: Cores
+    index: int = 0
+    workers: int = 1
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    kernels: str
+    name: str  # Workers with one name compute the same bits.
+    sharers: int  # Workers on this device, this one included.
+
+
+def choose_hardware(settings: Settings, share: Share) -> Hardware:
+    """Workers take the visible GPUs in turn, and share them if there are too few."""
+    needs_cpu = settings.kernels in ("cpu", "torch")
+    if settings.device == "cuda" and needs_cpu:
+        raise StartupError(
+            f"--kernels {settings.kernels} runs only on the CPU; leave it out, or use --device cpu"
+        )
+    gpus = (
+        0
+        if needs_cpu or settings.device == "cpu" or not torch.cuda.is_available()
+        else torch.cuda.device_count()
+    )
+    if gpus:
+        index = share.index % gpus
+        gpu = torch.cuda.get_device_properties(index)
+        if (gpu.major, gpu.minor) < _OLDEST_GPU:
+            raise StartupError(
+                f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, below 8.0; use --device cpu"
+            )
+        return Hardware(Device(f"cuda:{index}"), "triton", gpu.name, len(range(index, share.workers, gpus)))
+    if settings.device == "cuda":
+        way_out = (
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            if torch.version.cuda
+            else "install a CUDA build of it"
+        )
+        raise StartupError(
+            f"--device cuda: torch {torch.__version__} sees 0 GPUs; {way_out}, or use --device cpu"
+        )
+    if settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError("--kernels triton needs a GPU; TRITON_INTERPRET=1 runs it on the CPU, very slowly")
+    return Hardware(CPU, "cpu" if settings.kernels == "auto" else settings.kernels, "cpu", share.workers)
+
+
+def step_limits(settings: Settings, hardware: Hardware) -> tuple[int, int]:
+    """Sequences and tokens per step. By default, about the fewest tokens that keep the device busy.
+
+    There are never more sequences than tokens, or the youngest streams would stand still.
+    """
+    sequences, tokens = (256, 2048) if hardware.device.is_gpu else (64, 128)
+    sequences = settings.max_num_seqs or sequences
+    tokens = settings.max_num_batched_tokens or max(tokens, sequences)
+    return min(sequences, tokens), tokens
+
+
+MakeRunner = Callable[[Any, Decoder[Any], torch.dtype, Limits], Runner[Any]]
+
+
+def load_backend(
+    hardware: Hardware, dtype: torch.dtype, *, cores: Cores, deterministic: bool
+) -> tuple[Backend[Any], MakeRunner]:
+    """Imports only the back end in use: each compiler costs time and memory, and may be absent."""
+    if hardware.kernels == "triton":
+        from kvengine.backends.gpu.backend import TritonBackend
+        from kvengine.runners.device import DeviceRunner
+
+        return TritonBackend(hardware.device, dtype, deterministic=deterministic), DeviceRunner
+    if hardware.kernels == "cpu":
+        from kvengine.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(cores), HostRunner
+    from kvengine.backends.oracle import TorchBackend
+
+    return TorchBackend(), HostRunner

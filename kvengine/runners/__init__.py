@@ -1,0 +1,1 @@
+"""Runners carry out plans, in order: the only place where a plan meets tensors."""

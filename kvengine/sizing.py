@@ -1,0 +1,64 @@
+"""How many KV blocks fit, and how long a sequence may be."""
+
+from dataclasses import dataclass
+
+from kvrelay.blocks import blocks_for
+from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
+
+# Python, torch, the compiler and a step's activations.
+HOST_RUNTIME_BYTES = 600 << 20
+# What torch's allocator does not see or has yet to allocate: the CUDA context, compiled
+# kernels, graphs and a few links' staging buffers.
+_GPU_RUNTIME_BYTES = 1536 << 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One worker's memory."""
+
+    size: int
+    runtime: int
+    pool_share: float  # Of what weights and runtime leave.
+    name: str
+    ways_out: str
+
+    @classmethod
+    def of_host(cls, share: int) -> "Budget":
+        # The prefix cache fills whatever pool it gets, so leave the machine half.
+        return cls(share, HOST_RUNTIME_BYTES, 0.5, "free memory", "use fewer workers or a smaller model")
+
+    @classmethod
+    def of_gpu(cls, total: int, utilization: float, sharers: int) -> "Budget":
+        name = f"GPU memory ({mib(total)} x {utilization} for {sharers} worker(s))"
+        ways_out = "raise --gpu-memory-utilization, or use fewer workers per GPU or a smaller model"
+        return cls(int(total * utilization) // sharers, _GPU_RUNTIME_BYTES, 1, name, ways_out)
+
+    def pool_blocks(self, settings: Settings, weight_bytes: int, step_bytes: int, block_bytes: int) -> int:
+        running = self.runtime + step_bytes
+        room = self.size - weight_bytes - running
+        least = settings.num_kv_blocks or blocks_for(settings.max_model_len or 2, settings.block_size)
+        if least * block_bytes > room:
+            flag = "--num-kv-blocks" if settings.num_kv_blocks else "--max-model-len"
+            way_out = f"lower {flag}" if room > block_bytes else self.ways_out
+            raise StartupError(
+                f"too little memory: a worker needs {mib(weight_bytes)} for weights, "
+                f"{mib(least * block_bytes)} for {least} KV block(s) and {mib(running)} to run, "
+                f"but its share of {self.name} is {mib(self.size)}; {way_out}"
+            )
+        return settings.num_kv_blocks or max(least, int(room * self.pool_share) // block_bytes)
+
+
+def context_limit(settings: Settings, max_positions: int, pool_tokens: int) -> int:
+    wanted = settings.max_model_len or 0
+    if wanted > max_positions:
+        raise StartupError(f"--max-model-len {wanted} is beyond the model's {max_positions} positions")
+    if wanted > pool_tokens:
+        raise StartupError(
+            f"--max-model-len {wanted} is beyond the KV pool's {pool_tokens} tokens; raise --num-kv-blocks"
+        )
+    return wanted or min(max_positions, pool_tokens)
+
+
+def mib(size: int) -> str:
+    return f"{size / (1 << 20):,.0f} MiB"

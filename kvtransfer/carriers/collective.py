@@ -1,0 +1,158 @@
+"""`nccl` between GPUs, and `gloo`, which is the same code on host memory.
+
+A link has a communicator of two ranks to itself, so workers can join and leave. NCCL matches
+sends to receives by order alone: both ends follow the order of the link's headers, on one thread
+each. Every wait has a deadline, and closing aborts whatever still waits.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kvengine.device import CPU
+from kvrelay.rpc import listening_socket
+from kvrelay.v1 import transfer_pb2 as pb
+from kvtransfer.carriers.base import (
+    CPU_SLOT_BYTES,
+    GPU_SLOT_BYTES,
+    SLOTS,
+    Endpoint,
+    Header,
+    Offer,
+    Receiver,
+    Sender,
+)
+from kvtransfer.move import MoveError
+
+c10d: Any = dist  # Its stubs lack the classes that are built in C++.
+
+_SENDER, _RECEIVER = 0, 1
+_CONNECT_DEADLINE = timedelta(seconds=30)
+_PIECE_DEADLINE = timedelta(seconds=8)
+# By default torch ends the whole process when a communicator fails or hangs.
+_NCCL_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "30",
+}
+
+
+def why_no_nccl(local: Endpoint) -> str | None:
+    if not local.device.is_gpu:
+        return "NCCL needs GPUs, and this worker is on the CPU"
+    return None if dist.is_nccl_available() else f"torch {torch.__version__} was built without NCCL"
+
+
+class _Channel:
+    def __init__(self, local: Endpoint, transport: str, rank: int, slots: int, slot_bytes: int) -> None:
+        if transport == "nccl" and (reason := why_no_nccl(local)):
+            raise MoveError(reason)
+        self._local, self._transport, self._rank = local, transport, rank
+        if transport == "nccl":
+            self._device = local.device
+            self.slots = local.device.shared_buffer(slots * slot_bytes).view(slots, -1)
+        else:
+            self._device = CPU
+            self.slots = local.device.host_buffer(slots * slot_bytes, torch.uint8).view(slots, -1)
+        self._stream, self._thread = self._device.new_stream(), ThreadPoolExecutor(1, transport)
+        self._group: Any = None
+
+    async def connect(self, store: Callable[[], Any]) -> None:
+        def meet() -> None:
+            self._group = self._new_group(store())
+            self._transfer(self.slots[0, :1], _CONNECT_DEADLINE)  # NCCL connects at the first use.
+
+        async with asyncio.timeout(_CONNECT_DEADLINE.total_seconds()):
+            await asyncio.wrap_future(self._thread.submit(meet))
+
+    async def transfer(self, data: Tensor) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._transfer, data, _PIECE_DEADLINE))
+
+    async def close(self) -> None:
+        def drop() -> None:
+            self._group = None  # Its destructor can block, so not on the event loop.
+            self._local.device.synchronize()
+
+        await asyncio.to_thread(lambda: self._group is None or self._group.abort())
+        self._thread.submit(drop)
+        self._thread.shutdown(wait=False)
+
+    def _transfer(self, data: Tensor, deadline: timedelta) -> None:
+        with self._device.on(self._stream):
+            start = self._group.send if self._rank == _SENDER else self._group.recv
+            start([data], 1 - self._rank, 0).wait(deadline)
+            self._device.mark().synchronize()
+
+    def _new_group(self, store: Any) -> Any:
+        if self._transport == "gloo":
+            options = c10d.ProcessGroupGloo._Options()
+            options._devices = [c10d.ProcessGroupGloo.create_device(hostname=self._local.host)]
+            options._timeout, options._threads = _CONNECT_DEADLINE, 1
+            return c10d.ProcessGroupGloo(store, self._rank, 2, options)
+        os.environ.update(_NCCL_ENVIRONMENT)
+        options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = _CONNECT_DEADLINE
+        options.config.blocking = 0  # Otherwise a connection to a dead peer cannot be aborted.
+        with self._device.current():
+            return c10d.ProcessGroupNCCL(store, self._rank, 2, options)
+
+
+class CollectiveSender(Sender):
+    def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
+        is_nccl = opening.transport == "nccl"
+        self._channel = _Channel(
+            local, opening.transport, _SENDER, SLOTS, GPU_SLOT_BYTES if is_nccl else CPU_SLOT_BYTES
+        )
+        if is_nccl and not opening.gpu:
+            raise MoveError("NCCL needs GPUs, and the receiver is on the CPU")
+        # With a host id of its own, a process looks to NCCL like another machine.
+        if is_nccl and opening.gpu == local.gpu and "NCCL_HOSTID" not in os.environ:
+            raise MoveError("NCCL refuses two ranks on one GPU")
+        # Left to itself, the store would listen on every interface.
+        listener = listening_socket(local.host, 0, "--kv-transport")
+        port = listener.getsockname()[1]
+        self._store = c10d.TCPStore(
+            local.host,
+            port,
+            is_master=True,
+            timeout=_CONNECT_DEADLINE,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self.slots, self.offer = self._channel.slots, Offer(store_host=local.host, store_port=port)
+
+    async def connect(self) -> None:
+        await self._channel.connect(lambda: self._store)
+
+    async def push(self, data: Tensor) -> None:
+        await self._channel.transfer(data)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class CollectiveReceiver(Receiver):
+    def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
+        self._offer, self._channel = (
+            offer,
+            _Channel(local, transport, _RECEIVER, offer.slots, offer.slot_bytes),
+        )
+
+    async def connect(self) -> None:
+        host, port = self._offer.store_host, self._offer.store_port
+        await self._channel.connect(lambda: c10d.TCPStore(host, port, timeout=_CONNECT_DEADLINE))
+
+    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
+        data = self._channel.slots[header.slot, : header.size_bytes]
+        await self._channel.transfer(data)
+        return data
+
+    async def close(self) -> None:
+        await self._channel.close()

@@ -1,0 +1,39 @@
+"""`grpc`: the bytes ride in the link's own messages. It works between any two workers."""
+
+import warnings
+
+import torch
+import xxhash
+from torch import Tensor
+
+from kvrelay.v1 import transfer_pb2 as pb
+from kvtransfer.carriers.base import Endpoint, Header, Offer, Receiver, Sender
+from kvtransfer.move import MoveError
+
+# Python's gRPC is fastest near this size.
+_SLOT_BYTES = 1 << 20
+_SLOTS = 8
+
+# A received piece is only read, so it needs no writable copy.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+class InlineSender(Sender):
+    def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
+        self.slots = local.device.host_buffer(_SLOTS * _SLOT_BYTES, torch.uint8).view(_SLOTS, -1)
+        self.offer = Offer()
+
+    def enclose(self, header: Header, data: Tensor) -> memoryview:
+        enclosed = data.numpy().data
+        header.checksum = xxhash.xxh3_64_intdigest(enclosed)
+        return enclosed
+
+
+class InlineReceiver(Receiver):
+    def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
+        pass
+
+    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
+        if xxhash.xxh3_64_intdigest(enclosed) != header.checksum:
+            raise MoveError("a piece was damaged on the way")
+        return torch.frombuffer(enclosed, dtype=torch.uint8)

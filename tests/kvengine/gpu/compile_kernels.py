@@ -1,0 +1,77 @@
+"""Compiles, with no GPU, whatever an engine would launch for one shape, and prints what came out.
+
+It needs a process of its own, because the tests' Triton is in interpreter mode.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvbench.shapes import model_folder
+from kvengine.backends.gpu.backend import TritonBackend
+from kvengine.device import Device
+from kvengine.models.decoder import Decoder
+from kvengine.models.spec import read_config, spec_of
+from kvengine.plan import Chunk, Draw
+from kvengine.runners.device import DeviceRunner
+from kvengine.scheduler import Limits
+from kvrelay.blocks import KvRegion
+
+
+def main(shape, capability):
+    target, compiled, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        )
+    )
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled.setdefault(kernel.hash, (kernel, serving))
+
+    triton.JITFunction.run = compile_only
+    torch.nn.functional.linear = lambda x, weight, bias: x.new_empty(len(x), len(weight))
+    with model_folder(shape) as folder:
+        spec = replace(spec_of(read_config(folder)), layers=2)
+    device, shapes = Device("cpu"), spec.tensor_shapes()
+    device.processors = 132
+    torch.cat = lambda parts: parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
+    weights = SimpleNamespace(read=lambda name: torch.empty(shapes[name], dtype=torch.bfloat16))
+
+    for deterministic in (False, True):
+        serving, backend = False, TritonBackend(device, torch.bfloat16, deterministic=deterministic)
+        runner = DeviceRunner(
+            backend, Decoder(spec, weights, backend), torch.bfloat16, Limits(16, 64, 256, 2048)
+        )
+        runner.warm_up()
+        serving, draws = True, (Draw(1, 0, 1, 0, 0),)
+        for decodes, prompt in [(0, 16), (1, 333), (3, 2), (17, 64), (200, 1000)]:
+            plan = [Chunk("", 5, [0], [0], draws)] * decodes + [
+                Chunk("", 0, [0] * prompt, list(range(64)), draws)
+            ]
+            runner.launch(plan)
+            runner._sampled.zero_()
+        for region in (
+            runner.cache.geometry.whole(range(32)),
+            KvRegion(range(1, 2), range(1, 3), range(3, 8)),
+        ):
+            data = torch.empty(runner.cache.geometry.wire_bytes(region), dtype=torch.uint8)
+            runner.cache.gather([1, 2], region, data)
+            runner.cache.scatter([1, 2], region, data)
+
+    for kernel, while_serving in compiled.values():
+        ptx = kernel.asm["ptx"]
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
+        print(
+            json.dumps(facts | {"mma": "mma.sync" in ptx or "wgmma" in ptx, "while_serving": while_serving})
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

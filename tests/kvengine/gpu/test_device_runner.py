@@ -1,0 +1,107 @@
+"""Buckets, padding, static buffers and overlap: with CUDA graphs on a GPU, and direct calls without."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvengine.device import CPU
+from kvengine.plan import Chunk, Draw
+from kvengine.runners.device import bucket_sizes
+from kvrelay.errors import StartupError
+from tests.support.cluster import seeded, split_cluster, tokens_of, undisturbed
+from tests.support.kv import poison, read_kv, run_in_chunks
+from tests.support.models import (
+    ARCHITECTURES,
+    GREEDY,
+    HAS_GPU,
+    TRITON,
+    engine_for,
+    random_prompt,
+    save_tiny_model,
+)
+
+EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
+
+
+def test_buckets_reach_the_limit_and_pad_little():
+    assert bucket_sizes(1) == [1]
+    assert bucket_sizes(100) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+@pytest.mark.parametrize("architecture", ["biased-llama", "qwen2", "qwen3"])
+def test_logits_match_the_oracle(tmp_path, architecture):
+    folder, prompts = (
+        save_tiny_model(tmp_path, **ARCHITECTURES[architecture]),
+        [random_prompt(30), random_prompt(9)],
+    )
+    got, expected = (
+        run_in_chunks(engine_for(folder, **EXACT, **kind), prompts, 20)[0]
+        for kind in (TRITON, {"kernels": "torch"})
+    )
+    np.testing.assert_allclose(got, expected, atol=5e-4, equal_nan=False)
+
+
+def prefilled(folder, count, **settings):
+    engine = engine_for(folder, **TRITON | settings)
+    poison(engine)
+    plan = [Chunk(str(i), 0, random_prompt(3 + i), [i + 1], (GREEDY,)) for i in range(count)]
+    return engine.runner, engine.runner.launch(plan)
+
+
+def decode_plan(count, step=0):
+    return [Chunk(str(i), 3 + i + step, None, [i + 1], (Draw(1, 0, 1, 0, 0.3),)) for i in range(count)]
+
+
+def test_a_padded_replay_equals_an_eager_step_and_writes_nothing_else(tiny):
+    # Deterministic, since otherwise padding may change how sums are split.
+    (replayed, _), (eager, _) = (prefilled(tiny, 3, deterministic=True) for _ in range(2))
+    eager._graphs.clear()
+    assert torch.equal(replayed.forward(decode_plan(3)), eager.forward(decode_plan(3)))
+    first_blocks = replayed.cache.geometry.whole(range(5 * 16))
+    assert read_kv(replayed.cache, range(5), first_blocks) == read_kv(eager.cache, range(5), first_blocks)
+
+
+def test_a_full_replay_equals_an_eager_step(tiny):
+    (replayed, _), (eager, _) = (prefilled(tiny, 4) for _ in range(2))
+    eager._graphs.clear()
+    assert torch.equal(replayed.forward(decode_plan(4)), eager.forward(decode_plan(4)))
+
+
+def test_steps_launched_before_any_token_is_read_give_the_oracles_tokens(tiny):
+    results = []
+    for settings in (EXACT, EXACT | {"kernels": "torch", "device": "cpu"}):
+        runner, first = prefilled(tiny, 4, **settings)
+        # The batch shrinks through the buckets, and its order changes.
+        later = [runner.launch(decode_plan(4 - step, step)[:: (-1) ** step]) for step in range(4)]
+        results.append([pending() for pending in (first, *later)])
+    assert results[0] == results[1]
+
+
+async def test_a_split_cluster_gives_the_oracles_tokens(tiny):
+    samplers = [{"temperature": 0}, {}, {"top_k": 5, "stop_token_ids": range(60)}]
+    requests = [
+        (random_prompt(length), seeded(6, **more)) for length, more in zip((1, 17, 40), samplers, strict=True)
+    ]
+    expected = await undisturbed(tiny, requests, kernels="torch", **EXACT)
+    async with split_cluster(tiny, **TRITON | EXACT | {"max_num_batched_tokens": 24}) as cluster:
+        assert await tokens_of(cluster.client, requests) == expected
+        assert cluster.decode.scheduler.prompt_tokens_computed == 0
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it pretends to have one")
+def test_a_gpu_pool_gets_what_the_measured_peak_leaves(tiny, monkeypatch):
+    def peak_bytes(work):
+        work()
+        return 400 << 20
+
+    monkeypatch.setattr(CPU, "has_own_memory", True)
+    monkeypatch.setattr(CPU, "free_and_total_bytes", lambda: (0, 4000 << 20))
+    monkeypatch.setattr(CPU, "peak_bytes", peak_bytes)
+    settings = TRITON | {"num_kv_blocks": None, "max_num_batched_tokens": 9, "max_num_seqs": 2}
+    engine = engine_for(tiny, **settings, gpu_memory_utilization=0.5)
+    assert engine.limits.num_blocks == ((2000 - 1536 - 400) << 20) // (16 * 192)
+    with pytest.raises(
+        StartupError, match=r"GPU memory \(4,000 MiB x 0.4 .* 1,600 MiB; raise --gpu-memory-util"
+    ):
+        engine_for(tiny, **settings, gpu_memory_utilization=0.4)

@@ -1,0 +1,59 @@
+"""What only real arithmetic units can show. `make gpu-check` runs these."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvengine.plan import Chunk, Draw
+from tests.support.kv import run_in_chunks
+from tests.support.models import HAS_GPU, TRITON, engine_for, random_prompt, save_tiny_model
+
+pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+SETTINGS = TRITON | {"max_num_seqs": 32, "max_num_batched_tokens": 1024, "num_kv_blocks": 256}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Wide enough that cuBLAS changes its method with the batch."""
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "num_hidden_layers": 4}
+    return save_tiny_model(tmp_path_factory.mktemp("wide"), spread=0.03, **shape)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_bf16_logits_are_as_close_to_fp32_as_those_of_transformers(folder, deterministic):
+    prompt = random_prompt(300)
+
+    @torch.no_grad()
+    def reference(dtype):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
+        return model(torch.tensor([prompt]).cuda()).logits[0].float().cpu().numpy()
+
+    exact, engine = reference(torch.float32), engine_for(folder, deterministic=deterministic, **SETTINGS)
+    for most in (1, 128):
+        error = np.abs(run_in_chunks(engine, [prompt], most)[0] - exact).mean()
+        assert error <= 1.05 * np.abs(reference(torch.bfloat16) - exact).mean()
+
+
+def test_deterministic_bits_depend_on_neither_batch_nor_phase(folder):
+    engine = engine_for(folder, deterministic=True, **SETTINGS)
+    prompts = [random_prompt(200), *(random_prompt(60, seed) for seed in range(12))]
+    logits, kv = run_in_chunks(engine, prompts[:1], 1)
+    for count, most in [(1, 400), (13, 1), (13, 7), (5, 130)]:
+        other_logits, other_kv = run_in_chunks(engine, prompts[:count], most)
+        assert np.array_equal(other_logits, logits)
+        assert other_kv == kv
+
+
+def test_a_launch_never_waits_for_the_device(folder):
+    runner, draws = engine_for(folder, **SETTINGS).runner, (Draw(1, 5, 0.9, 0, 0.5),)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        steps = [
+            runner.launch([Chunk("a", 0, [1, 2], [0], draws)]),
+            runner.launch([Chunk("a", 2, None, [0], draws)]),
+        ]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(step()[0]) for step in steps] == [1, 1]

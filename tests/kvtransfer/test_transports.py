@@ -1,0 +1,171 @@
+"""One suite for every transport. On a machine with a GPU, the pools are on it."""
+
+import asyncio
+import os
+import signal
+from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvbench.pool import Pool
+from kvbench.shapes import model_folder
+from kvbench.transports import local_source
+from kvengine.device import Device
+from kvengine.models.spec import read_config, spec_of
+from kvrelay.rpc import bind, cluster_server
+from kvrelay.settings import Settings
+from kvtransfer.carriers import shared
+from kvtransfer.carriers.base import Endpoint
+from kvtransfer.move import MoveError, Want, WithdrawnError
+from kvtransfer.transport import Transport
+from tests.support.cluster import until
+
+SETTINGS = Settings(model="smollm2-135m", port=0)
+TOKENS = 2000  # 46 MB: many more pieces than a link has slots, except between GPUs.
+each_transport = pytest.mark.parametrize("name", ["grpc", "gloo", "ipc"])
+
+
+class Peer:
+    async def start(self, stack, name, seed):
+        with model_folder(SETTINGS.model) as folder:
+            self.pool = Pool(SETTINGS, spec_of(read_config(folder)), TOKENS)
+        self.pool.fill(seed)
+        self.server, self.source, local = (
+            cluster_server(),
+            self.pool.send,
+            Endpoint(self.pool.store.device, "127.0.0.1"),
+        )
+        self.transport = Transport(self.server, local, name)
+        self.transport.offer(lambda *request: self.source(*request))
+        self.address = bind(self.server, "127.0.0.1", 0, "")
+        await self.server.start()
+        stack.push_async_callback(self.transport.close)
+        stack.push_async_callback(self.server.stop, None)
+        return self
+
+
+@pytest.fixture
+async def peer(monkeypatch):
+    # CUDA IPC cannot open a process's own memory, so peers in one process stage on the host.
+    monkeypatch.setattr(Endpoint, "gpu", "")
+    async with AsyncExitStack() as stack:
+        yield lambda name, seed: Peer().start(stack, name, seed)
+
+
+@each_transport
+async def test_concurrent_moves_in_both_directions(peer, name):
+    a, b = await peer(name, 1), await peer(name, 2)
+    to_a, to_b = [range(0, 500), range(500, 501), range(501, 990)], [range(990, 1000), range(1000, TOKENS)]
+    expected = [b.pool.digest(range(990)), a.pool.digest(range(990, TOKENS))]
+    await asyncio.gather(
+        *(a.pool.pull(a.transport, b.address, tokens) for tokens in to_a),
+        *(b.pool.pull(b.transport, a.address, tokens) for tokens in to_b),
+    )
+    assert [a.pool.digest(range(990)), b.pool.digest(range(990, TOKENS))] == expected
+    assert a.transport.in_use == b.transport.in_use == name
+
+
+@each_transport
+async def test_cancelled_moves_stop_their_source_and_give_back_their_slots(peer, name):
+    source, receiver, stopped = await peer(name, 1), await peer(name, 2), []
+
+    async def endless(want, piece_bytes):
+        try:
+            while True:
+                async for load in source.pool.send(want, piece_bytes):
+                    yield load
+        finally:
+            stopped.append(want)
+
+    source.source = endless
+    for _ in range(10):
+        async with aclosing(receiver.transport.pull(source.address, Want("", "", range(TOKENS)))) as pieces:
+            await anext(pieces)
+    await until(lambda: len(stopped) == 10)
+    source.source = source.pool.send
+    await receiver.pool.pull(receiver.transport, source.address)
+    assert receiver.pool.digest() == source.pool.digest()
+
+
+@each_transport
+async def test_a_move_that_waits_or_is_withdrawn_holds_up_no_other(peer, name):
+    source, receiver, withdraw = await peer(name, 1), await peer(name, 2), asyncio.Event()
+
+    async def first_waits(want, piece_bytes):
+        async for load in source.pool.send(want, piece_bytes):
+            yield load
+            if len(want.tokens) == 1:
+                await withdraw.wait()
+                raise WithdrawnError("gone")
+
+    source.source = first_waits
+    waiting = asyncio.create_task(receiver.pool.pull(receiver.transport, source.address, range(1)))
+    await receiver.pool.pull(receiver.transport, source.address)
+    withdraw.set()
+    with pytest.raises(WithdrawnError, match="gone"):
+        await waiting
+    assert receiver.pool.digest() == source.pool.digest()
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("name", ["grpc", "gloo", "ipc", *["nccl"] * (torch.cuda.device_count() > 1)])
+async def test_a_source_lost_in_mid_move_fails_it_while_others_go_on(name, fate):
+    files_before = set(shared._FOLDER.glob("kvrelay-*"))
+    async with AsyncExitStack() as stack:
+        healthy, receiver = await Peer().start(stack, "grpc", 1), await Peer().start(stack, "grpc", 2)
+        local = Endpoint(Device("cuda:1") if name == "nccl" else receiver.pool.store.device, "127.0.0.1")
+        transport = Transport(cluster_server(), local, name)
+        address, pid = stack.enter_context(local_source(SETTINGS))
+        pieces = transport.pull(address, Want("", "", range(11_000)))
+        await anext(pieces)
+        os.kill(pid, fate)
+
+        async def drain():
+            async for _ in pieces:
+                pass
+
+        doomed = asyncio.create_task(drain())
+        await receiver.pool.pull(receiver.transport, healthy.address)
+        assert receiver.pool.digest() == healthy.pool.digest()
+        with pytest.raises(MoveError):
+            await asyncio.wait_for(doomed, 30)
+        if fate == signal.SIGSTOP:
+            os.kill(pid, signal.SIGCONT)
+            assert [
+                piece.region.tokens async for piece in transport.pull(address, Want("", "", range(3)))
+            ] == [range(3)]
+        await asyncio.wait_for(transport.close(), 30)
+        assert set(shared._FOLDER.glob("kvrelay-*")) <= files_before
+
+
+@each_transport
+async def test_a_receiver_that_stops_reading_or_goes_holds_up_no_other(peer, name):
+    source, stuck, other = await peer(name, 1), await peer(name, 2), await peer(name, 3)
+    pieces = stuck.transport.pull(source.address, Want("", "", range(TOKENS)))
+    await anext(pieces)
+    await other.pool.pull(other.transport, source.address, range(900))
+    await stuck.transport.close()
+    await other.pool.pull(other.transport, source.address, range(900, TOKENS))
+    assert other.pool.digest() == source.pool.digest()
+    await pieces.aclose()
+
+
+@pytest.mark.parametrize(("shares_memory", "chosen"), [(True, "ipc"), (False, "grpc")])
+async def test_auto_takes_the_best_that_works_and_says_why(peer, monkeypatch, caplog, shares_memory, chosen):
+    if not shares_memory:
+        monkeypatch.setattr(shared, "_FOLDER", Path("/no/shared/memory"))
+    source, receiver = await peer("auto", 1), await peer("auto", 2)
+    await receiver.pool.pull(receiver.transport, source.address)
+    assert receiver.pool.digest() == source.pool.digest()
+    assert (receiver.transport.in_use, receiver.transport.fallbacks) == (chosen, not shares_memory)
+    assert ("comes by grpc (ipc: " in caplog.text) == (not shares_memory)
+
+
+async def test_a_source_that_is_down_is_no_reason_to_fall_back(peer):
+    source, receiver = await peer("auto", 1), await peer("auto", 2)
+    await source.server.stop(None)
+    with pytest.raises(MoveError, match=f"no link to {source.address}"):
+        await receiver.pool.pull(receiver.transport, source.address)
+    assert receiver.transport.fallbacks == 0
