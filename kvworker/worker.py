@@ -15,8 +15,7 @@ from typing import Any
 import grpc
 
 from kvengine.engine import Engine
-from kvengine.plan import Sampled
-from kvengine.runners.base import Pending
+from kvengine.plan import Plan, Sampled
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
 from kvtransfer.transport import Transport
@@ -51,14 +50,19 @@ class Worker(stubs.WorkerServiceServicer):
 
     async def run_steps(self) -> None:
         """Never returns. If the runner overlaps, a step is launched before the last one's tokens are read."""
-        loop, runner = asyncio.get_running_loop(), self._runner
+        runner = self._runner
         in_flight: deque[asyncio.Future[Sampled]] = deque()
         with ThreadPoolExecutor(1, "step") as launcher, ThreadPoolExecutor(1, "tokens") as reader:
+
+            def start(plan: Plan) -> Future[Sampled]:
+                if not runner.overlaps:  # Waking a second thread would only take a core from the step.
+                    return launcher.submit(lambda: runner.launch(plan)())
+                launched = launcher.submit(runner.launch, plan)
+                return reader.submit(lambda: launched.result()())
+
             while True:
                 if plan := self.state.plan_step():
-                    in_flight.append(
-                        loop.run_in_executor(reader, _read_tokens, launcher.submit(runner.launch, plan))
-                    )
+                    in_flight.append(asyncio.wrap_future(start(plan)))
                 self._changes.announce()
                 if not in_flight:
                     await self._changes.wait()
@@ -99,7 +103,3 @@ class Worker(stubs.WorkerServiceServicer):
                 await context.write(pb.AttachResponse(load=load, events=events))
             else:
                 await self._changes.wait()
-
-
-def _read_tokens(launched: Future[Pending]) -> Sampled:
-    return launched.result()()
