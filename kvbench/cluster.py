@@ -108,13 +108,18 @@ def throughput(
     yield Figure(
         "throughput", f"{rate:,.0f} tokens/s", f"{requests} requests, {prompt_tokens} in, {new_tokens} out"
     )
-    peer = _transformers_rate(folder, device, warm_up, timed, new_tokens)
-    yield Figure("transformers", f"{peer:,.0f} tokens/s", f"kvrelay is {rate / peer:.2f} x", rate / peer)
+    peer, attention = _transformers_rate(folder, device, warm_up, timed, new_tokens)
+    yield Figure(
+        "transformers",
+        f"{peer:,.0f} tokens/s",
+        f"kvrelay is {rate / peer:.2f} x; it used {attention}",
+        rate / peer,
+    )
 
 
 def _transformers_rate(
     folder: Path, device: str, warm_up: list[list[int]], timed: list[list[int]], new_tokens: int
-) -> float:
+) -> tuple[float, str]:
     auto: Any = AutoModelForCausalLM
     with torch.device(device):
         model = auto.from_config(read_config(folder), dtype=torch.bfloat16, attn_implementation="sdpa").eval()
@@ -133,4 +138,6 @@ def _transformers_rate(
 
         generate(warm_up, 4)
         started = time.perf_counter()
-        return generate(timed, new_tokens) / (time.perf_counter() - started)
+        return generate(timed, new_tokens) / (
+            time.perf_counter() - started
+        ), model.config._attn_implementation

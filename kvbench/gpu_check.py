@@ -125,8 +125,12 @@ def check(all_parts: list[Part], total_seconds: float = _TOTAL_SECONDS) -> bool:
     """Whether every part ran to its end. A missed target is shown, but is no failure."""
     deadline, rows, passed = time.monotonic() + total_seconds, list[tuple[str, ...]](), True
     for part in all_parts:
+        if deadline - time.monotonic() < 5:
+            rows.append((part.name, "", "NOT RUN", "", "out of time; run it with --only"))
+            passed = False
+            continue
         print(f"Running: {part.name}", file=sys.stderr, flush=True)
-        printed, failure = run_part(part, max(0, min(part.seconds, deadline - time.monotonic())))
+        printed, failure = run_part(part, min(part.seconds, deadline - time.monotonic()))
         rows += rows_of(part, printed, failure)
         passed &= failure is None or part.may_fail
     print_table(["Part", "Figure", "Measured", "Target", ""], rows)

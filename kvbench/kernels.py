@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,7 @@ from kvengine.hardware import Hardware, Share, choose_hardware
 from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
 from kvengine.plan import Chunk, Draw, Plan
 from kvrelay.blocks import blocks_for
+from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
 _GREEDY = (Draw(0, 0, 1, 0, 0),)
@@ -36,6 +38,8 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     with model_folder(settings.model) as folder, hardware.device.current():
         config = read_config(folder)
         spec, dtype = spec_of(config), DTYPES.get(settings.dtype) or config.dtype or torch.float32
+        if context > spec.max_positions:
+            raise StartupError(f"--context {context} is beyond the shape's {spec.max_positions} positions")
         bandwidth, rate = _device_limits(hardware, share, dtype)
         engine = build_engine(settings, folder, share)
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
@@ -59,6 +63,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
             for index in range(batch)
         ]
         yield figure(f"decode {batch} x {context}", plan)
+    yield figure("the same, with top-p", [replace(chunk, draws=(Draw(1, 0, 0.9, 0, 0.5),)) for chunk in plan])
     # A full step of new prompts, none longer than the context.
     tokens = min(engine.limits.max_step_tokens, max(batches) * context)
     lengths = [end - start for start, end in pairwise([*range(0, tokens, context), tokens])]

@@ -13,7 +13,7 @@ from kvengine.hardware import Share, choose_hardware, load_backend
 from kvengine.models.spec import ModelSpec
 from kvrelay.blocks import KvRegion, blocks_for
 from kvrelay.settings import Settings
-from kvtransfer.move import IncomingMove, Want, regions
+from kvtransfer.move import IncomingMove, MoveError, Want, regions
 from kvtransfer.pieces import Load, Loads, reached
 from kvtransfer.transport import Transport
 
@@ -52,12 +52,16 @@ class Pool:
         return digest.hexdigest()
 
     async def send(self, want: Want, piece_bytes: int) -> Loads:
+        if want.kv_id not in ("", str(self.store.geometry)) or want.tokens.stop > self.tokens:
+            raise MoveError("the two ends were given different shapes")
         for region in regions(self.store.geometry, want.tokens, piece_bytes):
             yield Load(region, self.store.geometry.wire_bytes(region), partial(self._gather, region))
 
     async def pull(self, transport: Transport, address: str, tokens: range | None = None) -> None:
         move = IncomingMove(self.store.geometry, tokens or range(self.tokens))
-        async with aclosing(transport.pull(address, Want("", "", move.tokens))) as pieces:
+        async with aclosing(
+            transport.pull(address, Want("", str(self.store.geometry), move.tokens))
+        ) as pieces:
             async for region, data in pieces:
                 move.accept(region, len(data))
                 await reached(self.store.scatter(self.blocks, region, data))

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvloop
@@ -17,7 +17,7 @@ from kvbench.figures import Figure
 from kvbench.pool import Pool
 from kvbench.shapes import model_folder
 from kvengine.models.spec import read_config, spec_of
-from kvrelay.errors import StartupError
+from kvrelay.errors import KvrelayError, StartupError
 from kvrelay.rpc import bind, cluster_server
 from kvrelay.settings import Settings
 from kvtransfer.carriers import CARRIERS
@@ -48,7 +48,7 @@ def run_source(settings: Settings) -> None:
         Transport(server, Endpoint(pool.store.device, settings.host), "auto").offer(pool.send)
         address = bind(server, settings.host, settings.port, "--listen")
         await server.start()
-        print(address, flush=True)
+        print(f"Listening on {address}", flush=True)
         await server.wait_for_termination()
 
     uvloop.run(serve())
@@ -66,7 +66,7 @@ def local_source(settings: Settings) -> Iterator[tuple[str, int]]:
     ) as process:
         try:
             assert process.stdout
-            if not (address := process.stdout.readline().strip()):
+            if not (address := process.stdout.readline().strip().removeprefix("Listening on ")):
                 raise StartupError("the source process did not start")
             yield address, process.pid
         finally:
@@ -77,13 +77,13 @@ def measure(settings: Settings, source: str | None = None) -> list[Figure]:
     pool = make_pool(settings, 1)
     pool.fill(SOURCE_SEED)
     if source:
-        return uvloop.run(_measure(settings, pool, source))
+        return uvloop.run(_measure(settings, pool, source, ["grpc"]))
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with local_source(settings.model_copy(update={"port": 0})) as (address, _):
-        return uvloop.run(_measure(settings, pool, address))
+        return uvloop.run(_measure(settings, pool, address, ["grpc", "ipc"]))
 
 
-async def _measure(settings: Settings, pool: Pool, address: str) -> list[Figure]:
+async def _measure(settings: Settings, pool: Pool, address: str, required: Collection[str]) -> list[Figure]:
     """Checks what each transport delivers, then times them in turns."""
     expected, local = pool.digest(), Endpoint(pool.store.device, settings.host)
     names = list(CARRIERS) if settings.kv_transport == "auto" else [settings.kv_transport]
@@ -101,7 +101,9 @@ async def _measure(settings: Settings, pool: Pool, address: str) -> list[Figure]
                 failures[name] = str(error)
             seconds[name].append(time.perf_counter() - started)
             if round_number == 0 and name not in failures and pool.digest() != expected:
-                failures[name] = "the bytes differ; do both ends have the same shape?"
+                raise KvrelayError(f"{name} delivered wrong bytes")
+            if name in failures and name in required:
+                raise KvrelayError(failures[name])
     await asyncio.gather(*(transport.close() for transport in transports.values()))
 
     size = pool.tokens * pool.store.geometry.token_bytes

@@ -1,5 +1,6 @@
 """The `kvrelay` command."""
 
+import os
 import sys
 
 import typer
@@ -22,6 +23,9 @@ app.add_typer(bench, name="bench")
 
 
 def main() -> None:
+    # By default a waiting OpenMP thread spins for milliseconds. When other programs want the cores too,
+    # that keeps the thread that it waits for from running, at every kernel.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         app(prog_name="kvrelay")
     except KvrelayError as error:

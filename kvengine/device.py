@@ -1,21 +1,30 @@
 """A GPU, or the CPU standing in for one: there, streams and events do nothing and a graph is a call."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Mark(Protocol):
-    """A point in a stream of work."""
+class Mark:
+    """A point in the current stream of work. Any thread may wait for it."""
+
+    def __init__(self, device: "Device", event: Any) -> None:
+        self._device, self._event = device, event
+        event.record()
 
     def query(self) -> bool:
         """Whether the work before it is done."""
+        with self._device.current():
+            return bool(self._event.query())
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        with self._device.current():
+            self._event.synchronize()
 
 
 class Device:
@@ -51,13 +60,11 @@ class Device:
         return torch.empty_like(values, pin_memory=True).copy_(values).to(self.torch, non_blocking=True)
 
     def mark(self) -> Mark:
-        event: Mark = self._api.Event()
-        event.record()  # type: ignore[attr-defined]
-        return event
+        return Mark(self, self._api.Event())
 
-    def new_stream(self) -> Any:
-        """Its short copies go ahead of a step's kernels."""
-        return self._api.Stream(self.torch, priority=-1) if self.is_gpu else self._api.Stream()
+    def new_stream(self, urgency: int) -> Any:
+        """Steps have urgency 0. torch reuses streams of one urgency, but never across two."""
+        return self._api.Stream(self.torch, priority=-urgency) if self.is_gpu else self._api.Stream()
 
     @contextmanager
     def on(self, stream: Any) -> Iterator[None]:
@@ -88,8 +95,12 @@ class Device:
         if not self.is_gpu:
             return work
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
-            work()
+        gc.disable()  # Collecting an old graph would break the capture.
+        try:
+            with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     @cached_property

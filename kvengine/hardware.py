@@ -1,8 +1,11 @@
 """Which device and kernels a worker gets."""
 
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +60,7 @@ def choose_hardware(settings: Settings, share: Share) -> Hardware:
             raise StartupError(
                 f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, below 8.0; use --device cpu"
             )
+        _require_c_compiler()
         return Hardware(Device(f"cuda:{index}"), "triton", gpu.name, len(range(index, share.workers, gpus)))
     if settings.device == "cuda":
         way_out = (
@@ -70,6 +74,15 @@ def choose_hardware(settings: Settings, share: Share) -> Hardware:
     if settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU; TRITON_INTERPRET=1 runs it on the CPU, very slowly")
     return Hardware(CPU, "cpu" if settings.kernels == "auto" else settings.kernels, "cpu", share.workers)
+
+
+def _require_c_compiler() -> None:
+    """Triton builds a small extension module at its first launch."""
+    has_headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
+    if not (has_headers and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))):
+        raise StartupError(
+            "Triton needs a C compiler and Python.h (on Debian: gcc and python3-dev); or use --device cpu"
+        )
 
 
 def step_limits(settings: Settings, hardware: Hardware) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +13,11 @@ from kvrelay.rpc import cluster_channel
 from kvrelay.v1 import transfer_pb2 as pb
 from kvtransfer import frames
 from kvtransfer.carriers import CARRIERS
-from kvtransfer.carriers.base import Endpoint, Receiver
+from kvtransfer.carriers.base import Endpoint, Receiver, this_machine
 from kvtransfer.move import MoveError, Want, WithdrawnError
 from kvtransfer.pieces import Piece, Pieces, range_of, span_of
+
+log = logging.getLogger(__name__)
 
 # A piece and the slot that it holds, or how its move ended.
 _Delivery = tuple[Piece, int] | MoveError | None
@@ -46,7 +49,7 @@ class IncomingLink:
         self._failure: str | None = None
 
     async def open(self) -> None:
-        opening = pb.LinkRequest.Open(transport=self.transport, gpu=self._local.gpu)
+        opening = pb.LinkRequest.Open(transport=self.transport, gpu=self._local.gpu, machine=this_machine())
         try:
             with suppress(asyncio.InvalidStateError):  # The call has ended; reading says why.
                 await self._call.write(pb.LinkRequest(open=opening))
@@ -73,9 +76,13 @@ class IncomingLink:
                 inbox.put_nowait(MoveError(self._failure))
 
     async def close(self) -> None:
+        """Never raises, so that a broken carrier cannot keep the next one from being tried."""
         await self._channel.close()
-        if self._receiver:
-            await self._receiver.close()
+        try:
+            if self._receiver:
+                await self._receiver.close()
+        except Exception as error:
+            log.warning("closing a link by %s: %s", self.transport, describe(error))
 
     async def pull(self, want: Want) -> Pieces:
         if self._failure:

@@ -69,7 +69,8 @@ class Transport:
                 finally:
                     self._open.remove(link)
         finally:
-            self._links.pop(address).cancel()
+            if not (waiting := self._links.pop(address)).done():
+                waiting.set_result("the transport was closed")
             for tried in links:
                 await tried.close()
 

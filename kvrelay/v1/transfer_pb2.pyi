@@ -48,18 +48,22 @@ class LinkRequest(_message.Message):
 
         TRANSPORT_FIELD_NUMBER: _builtins.int
         GPU_FIELD_NUMBER: _builtins.int
+        MACHINE_FIELD_NUMBER: _builtins.int
         transport: _builtins.str
         gpu: _builtins.str
         """The receiver's GPU, by UUID. Empty on a CPU."""
+        machine: _builtins.str
+        """Equal for all processes and containers under one running kernel."""
         def __init__(
             self,
             *,
             transport: _builtins.str = ...,
             gpu: _builtins.str = ...,
+            machine: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "transport", b"transport"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "machine", b"machine", "transport", b"transport"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,10 @@
 """A carrier's two ends. Each lives as long as its link."""
 
+import platform
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,6 +19,11 @@ SLOTS = 4
 # Large enough to hide a piece's messages; on a CPU, small enough that the slots stay in the cache.
 GPU_SLOT_BYTES = 32 << 20
 CPU_SLOT_BYTES = 4 << 20
+
+
+def this_machine() -> str:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    return boot_id.read_text().strip() if sys.platform == "linux" else platform.node()
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class _Channel:
         else:
             self._device = CPU
             self.slots = local.device.host_buffer(slots * slot_bytes, torch.uint8).view(slots, -1)
-        self._stream, self._thread = self._device.new_stream(), ThreadPoolExecutor(1, transport)
+        self._stream, self._thread = self._device.new_stream(urgency=1), ThreadPoolExecutor(1, transport)
         self._group: Any = None
 
     async def connect(self, store: Callable[[], Any]) -> None:
@@ -80,9 +80,11 @@ class _Channel:
             self._group = None  # Its destructor can block, so not on the event loop.
             self._local.device.synchronize()
 
-        await asyncio.to_thread(lambda: self._group is None or self._group.abort())
-        self._thread.submit(drop)
-        self._thread.shutdown(wait=False)
+        try:
+            await asyncio.to_thread(lambda: self._group is None or self._group.abort())
+        finally:
+            self._thread.submit(drop)
+            self._thread.shutdown(wait=False)
 
     def _transfer(self, data: Tensor, deadline: timedelta) -> None:
         with self._device.on(self._stream):

@@ -23,6 +23,7 @@ from kvtransfer.carriers.base import (
     Offer,
     Receiver,
     Sender,
+    this_machine,
 )
 from kvtransfer.move import MoveError
 
@@ -41,6 +42,8 @@ def _map(path: Path) -> Tensor:
 
 class SharedSender(Sender):
     def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
+        if opening.machine != this_machine():
+            raise MoveError("the two workers are on different hosts")
         self._device = local.device
         self._path: Path | None = None
         if local.device.is_gpu and opening.gpu:

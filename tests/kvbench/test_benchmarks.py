@@ -34,7 +34,7 @@ def test_bench_kernels_reports_steps_and_transports():
     scores = {figure["name"]: figure["score"] for figure in map(json.loads, result.stdout.splitlines())}
     assert scores.pop("nccl transport") is None
     steps, transports = (
-        ["decode 3 x 40", "prefill 120"],
+        ["decode 3 x 40", "the same, with top-p", "prefill 120"],
         [f"{name} transport" for name in ("grpc", "ipc", "gloo")],
     )
     assert list(scores) == ["memory bandwidth", "matrix rate", *steps, *transports]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvengine.cores import Cores
-from kvengine.hardware import Share, choose_hardware
+from kvengine.hardware import Share, _require_c_compiler, choose_hardware
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
@@ -15,6 +15,7 @@ def choose(monkeypatch, gpus, index=0, workers=1, major=9, **settings):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="X1", major=major, minor=5)
     )
+    monkeypatch.setattr("kvengine.hardware._require_c_compiler", lambda: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return choose_hardware(Settings(model="m", **settings), Share(0, Cores(1), index, workers))
 
@@ -46,3 +47,10 @@ def test_workers_get_a_gpu_each_or_share(monkeypatch, gpus, expected):
 def test_what_cannot_run_says_why(monkeypatch, machine, message):
     with pytest.raises(StartupError, match=message):
         choose(monkeypatch, **machine)
+
+
+def test_a_missing_c_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(StartupError, match="needs a C compiler"):
+        _require_c_compiler()

@@ -11,7 +11,7 @@ import torch
 
 from kvbench.pool import Pool
 from kvbench.shapes import model_folder
-from kvbench.transports import local_source
+from kvbench.transports import SOURCE_SEED, local_source, make_pool
 from kvengine.device import Device
 from kvengine.models.spec import read_config, spec_of
 from kvrelay.rpc import bind, cluster_server
@@ -161,6 +161,33 @@ async def test_auto_takes_the_best_that_works_and_says_why(peer, monkeypatch, ca
     assert receiver.pool.digest() == source.pool.digest()
     assert (receiver.transport.in_use, receiver.transport.fallbacks) == (chosen, not shares_memory)
     assert ("comes by grpc (ipc: " in caplog.text) == (not shares_memory)
+
+
+@each_transport
+async def test_bytes_cross_between_processes_after_a_cancel(name):
+    """On a GPU, this is the test of CUDA IPC."""
+    pool = make_pool(SETTINGS, 1)
+    pool.fill(SOURCE_SEED)
+    expected = pool.digest()
+    pool.fill(SOURCE_SEED + 1)
+    transport = Transport(cluster_server(), Endpoint(pool.store.device, "127.0.0.1"), name)
+    with local_source(SETTINGS) as (address, _):
+        async with aclosing(transport.pull(address, Want("", "", range(pool.tokens)))) as pieces:
+            await anext(pieces)
+        await pool.pull(transport, address)
+        await transport.close()
+    assert pool.digest() == expected
+
+
+async def test_auto_goes_on_when_a_carrier_fails_to_open_and_to_close(peer, monkeypatch):
+    async def fail(_):
+        raise RuntimeError("broken")
+
+    monkeypatch.setattr(shared.SharedReceiver, "connect", fail)
+    monkeypatch.setattr(shared.SharedReceiver, "close", fail)
+    source, receiver = await peer("auto", 1), await peer("auto", 2)
+    await receiver.pool.pull(receiver.transport, source.address)
+    assert receiver.transport.in_use == "grpc"
 
 
 async def test_a_source_that_is_down_is_no_reason_to_fall_back(peer):

@@ -67,7 +67,7 @@ class PagedCache:
         self._kv = torch.empty(shape, dtype=dtype, device=device.torch)
         self._layers = self._kv.unbind()
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device.torch)
-        self._move_stream = device.new_stream()
+        self._move_stream = device.new_stream(urgency=2)  # Steps wait for it, so it must not be NCCL's.
         padded = max(16, next_power_of_2(spec.head_size))
         self._shape = {
             "KV_HEADS": spec.kv_heads,
