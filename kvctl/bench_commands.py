@@ -80,7 +80,7 @@ def transports(
 
 
 def _settings(**flags: Any) -> Settings:
-    return load_settings({name: value for name, value in flags.items() if value is not None})
+    return load_settings(flags)
 
 
 def _print(figures: Iterable[Figure], as_json: bool) -> None:

@@ -17,9 +17,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     """
     from kvctl import supervisor  # The client commands start faster without it.
 
-    supervisor.serve(
-        load_settings({name: value for name, value in flags.items() if value is not None}, config)
-    )
+    supervisor.serve(load_settings(flags, config))
 
 
 def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:

@@ -79,8 +79,9 @@ class Settings(BaseSettings):
 
 
 def load_settings(flags: dict[str, Any], config_file: Path | None = None) -> Settings:
-    """Flags win over the environment, which wins over the file."""
-    values = (_read_config(config_file) if config_file else {}) | EnvSettingsSource(Settings)() | flags
+    """Flags win over the environment, which wins over the file. A flag of None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    values = (_read_config(config_file) if config_file else {}) | EnvSettingsSource(Settings)() | given
     if "model" not in values:
         raise StartupError(
             "no model was given; name one, as in: kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct"
