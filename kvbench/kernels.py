@@ -14,12 +14,11 @@ from kvbench.shapes import model_folder
 from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
 from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
-from kvengine.plan import Chunk, Draw, Plan
+from kvengine.plan import GREEDY, Chunk, Draw, Plan
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
-_GREEDY = (Draw(0, 0, 1, 0, 0),)
 _SECONDS_PER_FIGURE = 1.0
 
 
@@ -59,7 +58,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
 
     for batch in batches:
         plan = [
-            Chunk(str(index), context - 1, [index % spec.vocab_size], tables[index], _GREEDY)
+            Chunk(str(index), context - 1, [index % spec.vocab_size], tables[index], (GREEDY,))
             for index in range(batch)
         ]
         yield figure(f"decode {batch} x {context}", plan)
@@ -68,7 +67,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     tokens = min(engine.limits.max_step_tokens, max(batches) * context)
     lengths = [end - start for start, end in pairwise([*range(0, tokens, context), tokens])]
     plan = [
-        Chunk(str(i), 0, [t % spec.vocab_size for t in range(n)], tables[i], _GREEDY)
+        Chunk(str(i), 0, [t % spec.vocab_size for t in range(n)], tables[i], (GREEDY,))
         for i, n in enumerate(lengths)
     ]
     yield figure(f"prefill {tokens}", plan)
@@ -77,7 +76,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
 def _work(spec: ModelSpec, plan: Plan, weight_bytes: int, kv_token_bytes: int) -> tuple[int, int]:
     """The bytes that a step must read and the arithmetic that it must do."""
     head = spec.vocab_size * spec.hidden_size
-    body = spec.parameters - head * (1 if spec.tied_embeddings else 2)
+    body = spec.parameters_per_step - head
     # The last layer's output projection and MLP run only for the rows that predict a token.
     tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * spec.mlp_size)
     size, flops = (body + head) * weight_bytes, 0

@@ -4,9 +4,10 @@ import random
 import statistics
 import time
 
+from kvengine.plan import Sampled
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
-from kvrelay import SamplingParams
 from prefill_worker import PrefillRole
 
 _LIMITS = Limits(block_size=16, num_blocks=4096, max_sequences=64, max_step_tokens=256)
@@ -16,11 +17,11 @@ _STEPS = 500
 def microseconds_per_step(queued: int) -> float:
     rng, scheduler = random.Random(0), Scheduler(_LIMITS, PrefillRole())
     for index in range(queued):
-        params = SamplingParams(max_tokens=rng.randint(32, 128), seed=index)
+        params = Sampling(max_tokens=rng.randint(32, 128), seed=index)
         scheduler.add(Sequence(str(index), rng.choices(range(256), k=128), 128, params))
     started = time.perf_counter()
     for _ in range(_STEPS):
-        scheduler.apply([[0] * len(chunk.draws) for chunk in scheduler.schedule().plan])
+        scheduler.apply(Sampled([[0] * len(chunk.draws) for chunk in scheduler.schedule().plan]))
     return (time.perf_counter() - started) / _STEPS * 1e6
 
 

@@ -18,7 +18,7 @@ from kvbench.pool import Pool
 from kvbench.shapes import model_folder
 from kvengine.models.spec import read_config, spec_of
 from kvrelay.errors import KvrelayError, StartupError
-from kvrelay.rpc import bind, cluster_server
+from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvtransfer.carriers import CARRIERS
 from kvtransfer.carriers.base import Endpoint
@@ -40,13 +40,15 @@ def make_pool(settings: Settings, index: int) -> Pool:
 
 def run_source(settings: Settings) -> None:
     """Prints its address, and answers pulls until it is stopped."""
+    network = Network(settings)
+    network.check_host(settings.host, "--host")
     pool = make_pool(settings, 0)
     pool.fill(SOURCE_SEED)
 
     async def serve() -> None:
-        server = cluster_server()
-        Transport(server, Endpoint(pool.store.device, settings.host), "auto").offer(pool.send)
-        address = bind(server, settings.host, settings.port, "--listen")
+        server = network.server()
+        Transport(server, Endpoint(pool.store.device, settings.host, network), "auto").offer(pool.send)
+        address = network.bind(server, settings.host, settings.port, "--listen or --host")
         await server.start()
         print(f"Listening on {address}", flush=True)
         await server.wait_for_termination()
@@ -85,9 +87,9 @@ def measure(settings: Settings, source: str | None = None) -> list[Figure]:
 
 async def _measure(settings: Settings, pool: Pool, address: str, required: Collection[str]) -> list[Figure]:
     """Checks what each transport delivers, then times them in turns."""
-    expected, local = pool.digest(), Endpoint(pool.store.device, settings.host)
+    expected, local = pool.digest(), Endpoint(pool.store.device, settings.host, Network(settings))
     names = list(CARRIERS) if settings.kv_transport == "auto" else [settings.kv_transport]
-    transports = {name: Transport(cluster_server(), local, name) for name in names}
+    transports = {name: Transport(local.network.server(), local, name) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     failures: dict[str, str] = {}
     for round_number in range(1 + _ROUNDS):

@@ -9,8 +9,9 @@ import typer
 from kvbench.figures import Figure, print_table
 from kvbench.shapes import SHAPES
 from kvctl.resources import free_memory_bytes, usable_cores
+from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
-from kvrelay.settings import Settings, load_settings
+from kvrelay.settings import Settings
 
 bench = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from kvrelay.errors import StartupError
+from kvrelay.logs import configure_logs
 from kvrelay.settings import Settings
 
 
@@ -68,9 +69,9 @@ def _entry_point(kind: str) -> Callable[[str, Launch, Supervisor], None]:
 
 def main(kind: str) -> NoReturn:
     supervisor = Supervisor()
-    logging.basicConfig(format=f"%(asctime)s {kind} %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         launch = Launch.model_validate(supervisor.receive())
+        configure_logs(kind, launch.settings)
         _entry_point(kind)(kind, launch, supervisor)
     except StartupError as error:
         supervisor.tell(error=str(error))

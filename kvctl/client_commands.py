@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,10 +26,19 @@ Address = Annotated[str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router
 MaxTokens = Annotated[
     int | None, typer.Option(help="The longest reply; by default, what the context allows.")
 ]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
-TopK = Annotated[int, typer.Option(help="Keep this many likely tokens; 0 keeps all.")]
-TopP = Annotated[float, typer.Option(help="Keep the likely tokens that make up this much probability.")]
-MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the top probability.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="KVRELAY_API_KEY", help="The key, if the router has keys.")
+]
+Tls = Annotated[bool, typer.Option("--tls", envvar="KVRELAY_TLS", help="Connect with TLS.")]
+CaCerts = Annotated[
+    Path | None, typer.Option(envvar="KVRELAY_CA_CERTS", help="Connect with TLS, trusting this PEM file.")
+]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Keep this many likely tokens; 0 keeps all.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Keep the likely tokens that make up this much probability.")
+]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the top probability.")]
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same reply.")]
 
 _STATUS_COLUMNS = {
@@ -48,16 +58,19 @@ _STATUS_COLUMNS = {
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads standard input.")],
     max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 128,
-    temperature: Temperature = 1.0,
-    top_k: TopK = 0,
-    top_p: TopP = 1.0,
-    min_p: MinP = 0.0,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text; may be repeated.")] = None,
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past an end-of-sequence token.")
     ] = False,
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_certs: CaCerts = None,
 ) -> None:
     """Continue a text."""
     params = SamplingParams(
@@ -70,7 +83,7 @@ def generate(
         stop=stop or (),
         ignore_eos=ignore_eos,
     )
-    with _connect(address) as client:
+    with _connect(address, api_key, ca_certs or tls) as client:
         _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, params)
 
 
@@ -80,32 +93,35 @@ def chat(
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: MaxTokens = None,
-    temperature: Temperature = 0.7,
-    top_k: TopK = 0,
-    top_p: TopP = 1.0,
-    min_p: MinP = 0.0,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
     seed: Seed = None,
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_certs: CaCerts = None,
 ) -> None:
     """Talk to the model through its chat template."""
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
     )
-    history = [Message(role="system", content=system)] if system else []
-    with _connect(address) as client:
+    history: list[Message] = [{"role": "system", "content": system}] if system else []
+    with _connect(address, api_key, ca_certs or tls) as client:
         if message is not None:
-            _print_reply(client, [*history, Message(role="user", content=message)], params)
+            _print_reply(client, [*history, {"role": "user", "content": message}], params)
             return
         opening = len(history)
         for line in _typed_lines():
             if line == "/clear":
                 del history[opening:]
                 continue
-            question = Message(role="user", content=line)
+            question = {"role": "user", "content": line}
             try:
                 history += [
                     question,
-                    Message(role="assistant", content=_print_reply(client, [*history, question], params)),
+                    {"role": "assistant", "content": _print_reply(client, [*history, question], params)},
                 ]
             except InvalidRequestError as error:
                 print(f"error: {error} (the conversation is kept; /clear forgets it)", file=sys.stderr)
@@ -114,9 +130,12 @@ def chat(
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print what GET /status gives.")] = False,
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_certs: CaCerts = None,
 ) -> None:
     """Show the workers, their load, and the tokens and KV that each has handled."""
-    with _connect(address) as client:
+    with _connect(address, api_key, ca_certs or tls) as client:
         report = client.status(timeout=10)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -133,12 +152,15 @@ def status(
 
 
 @contextmanager
-def _connect(address: str) -> Iterator[Client]:
-    with Client(address) as client:
+def _connect(address: str, api_key: str | None, tls: Path | bool) -> Iterator[Client]:
+    with Client(address, api_key=api_key, tls=tls) as client:
         try:
             client.status(timeout=10)
         except (UnavailableError, DeadlineExceededError):
-            raise UnavailableError(f"no router answers at {address}; is `kvrelay serve` running?") from None
+            how = "with TLS and a certificate that is trusted" if tls else "without TLS"
+            raise UnavailableError(
+                f"no router answers at {address}; is `kvrelay serve` running, {how}?"
+            ) from None
         yield client
 
 
@@ -156,6 +178,7 @@ def _print_reply(client: Client, prompt: Prompt, params: SamplingParams) -> str:
     with closing(client.stream(prompt, params)) as parts:
         for part in parts:
             texts.append(part.text)
+            print(part.reasoning, end="", file=sys.stderr, flush=True)
             print(part.text, end="", flush=True)
     print()
     return "".join(texts)

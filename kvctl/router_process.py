@@ -1,6 +1,7 @@
 """Assembles a router process."""
 
 import asyncio
+import gc
 import resource
 from contextlib import suppress
 
@@ -18,7 +19,10 @@ def run_router(_kind: str, launch: Launch, supervisor: Supervisor) -> None:
     wanted = max(soft, 65536 + launch.settings.max_queued_requests)
     with suppress(ValueError):  # macOS has a lower limit than it reports.
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
-    text = ModelText(launch.folder, tokenizer_required=launch.settings.load_format != "dummy")
+    text = ModelText(launch.folder, launch.settings)
+    # A full collection over all that has been imported would pause every stream.
+    gc.collect()
+    gc.freeze()
     uvloop.new_event_loop().run_until_complete(_serve(launch, text, supervisor))
 
 
@@ -30,7 +34,7 @@ async def _serve(launch: Launch, text: ModelText, supervisor: Supervisor) -> Non
         addresses = await asyncio.to_thread(supervisor.receive)
         router.links.connect(addresses)
         await doors.wait_for_workers(len(addresses))
-        supervisor.tell(http=doors.http_url, grpc=doors.grpc_address)
+        supervisor.tell(http=doors.http_url, grpc=doors.grpc_url)
         while True:
             router.links.connect(await asyncio.to_thread(supervisor.receive))
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from kvrelay.settings import Settings, load_settings
+from kvrelay.config import load_settings
+from kvrelay.settings import Settings
 
 
 def serve(config: Path | None, **flags: str | None) -> None:
@@ -31,9 +32,13 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         return _parameter(name, str, typer.Argument(help=field.description, show_default=False))
     if field.annotation is bool:
         return _parameter(name, bool, typer.Option(f"--{name.replace('_', '-')}", help=field.description))
+    if field.annotation == list[str]:
+        repeated = typer.Option(f"--{name.replace('_', '-')}", help=field.description, show_default=False)
+        return _parameter(name, list[str], repeated)
     choices = get_args(field.annotation)
     is_number = {int, float} & {field.annotation, *choices}
     metavar = "|".join(choices) if get_origin(field.annotation) is Literal else "N" if is_number else "TEXT"
+    metavar = "FILE" if Path in choices else metavar
     default = "" if field.default is None else f" Default: {field.default}."
     option = typer.Option(
         f"--{name.replace('_', '-')}",

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -17,8 +19,12 @@ from kvctl.resources import free_memory_bytes, usable_cores
 from kvengine.cores import BOARD_BYTES_PER_WORKER
 from kvengine.sizing import HOST_RUNTIME_BYTES, mib
 from kvrelay.errors import KvrelayError, StartupError
+from kvrelay.logs import configure_logs
+from kvrelay.network import Network
 from kvrelay.rpc import listening_socket
 from kvrelay.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _ROUTER_BYTES = 300 << 20
 
@@ -50,9 +56,13 @@ class _Child:
 
 def serve(settings: Settings) -> None:
     """Returns on Ctrl-C or SIGTERM. Raises if the cluster cannot start or can no longer serve."""
+    configure_logs("serve", settings)
     # Find a taken port now, not after a long download.
-    with listening_socket(settings.host, settings.port, "--port"):
-        listening_socket(settings.host, settings.grpc_port, "--grpc-port").close()
+    with listening_socket(settings.host, settings.port, "--port or --host"):
+        listening_socket(settings.host, settings.grpc_port, "--grpc-port or --host").close()
+    Network(settings).check_host(settings.worker_host, "--worker-host")
+    # So that other users of this machine cannot reach the workers either.
+    settings = settings.model_copy(update={"cluster_token": settings.cluster_token or secrets.token_hex()})
     folder = locate_model(settings)
     roles = ["prefill"] * settings.prefill_workers + ["decode"] * settings.decode_workers
     memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // len(roles)
@@ -80,7 +90,7 @@ async def _supervise(launch: Launch, roles: list[str]) -> None:
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop_signal, task.cancel)
     started = time.monotonic()
-    _say(f"Starting a router and {len(roles)} worker(s); a first start also compiles kernels")
+    log.info("starting a router and %d worker(s); a first start also compiles kernels", len(roles))
     children: list[_Child] = []
     try:
         for index, kind in enumerate(("router", *roles), -1):
@@ -88,9 +98,7 @@ async def _supervise(launch: Launch, roles: list[str]) -> None:
         router, *workers = children
         doors, addresses = await _start_up(router, workers)
         name, seconds = launch.settings.public_name, time.monotonic() - started
-        print(
-            f"Serving {name} at {doors['http']} and grpc://{doors['grpc']} after {seconds:.1f} s", flush=True
-        )
+        print(f"Serving {name} at {doors['http']} and {doors['grpc']} after {seconds:.1f} s", flush=True)
         await _watch(router, addresses)
     finally:
         for child in children:
@@ -153,9 +161,5 @@ async def _watch(router: _Child, addresses: dict[_Child, str]) -> None:
             addresses.pop(child, None)
             if child is router or not addresses:
                 raise KvrelayError(f"{ending.result()}, so nothing can be served")
-            _say(f"{ending.result()}; going on with {len(addresses)} worker(s)")
+            log.warning("%s; going on with %d worker(s)", ending.result(), len(addresses))
             router.tell(list(addresses.values()))
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

@@ -10,7 +10,9 @@ from kvengine.cores import Cores
 from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
 from kvrelay.errors import StartupError
-from kvrelay.rpc import bind, cluster_server
+from kvrelay.network import Network
+from kvrelay.settings import Settings
+from kvrelay.tracing import Tracing
 from kvtransfer.carriers.base import Endpoint
 from kvtransfer.carriers.collective import why_no_nccl
 from kvtransfer.transport import Transport
@@ -18,35 +20,39 @@ from kvworker.role import Role
 from kvworker.worker import Worker
 from prefill_worker import PrefillRole
 
-_HOST = "127.0.0.1"
 ROLES: dict[str, Role] = {"prefill": PrefillRole(), "decode": DecodeRole()}
 
 
 def run_worker(role: str, launch: Launch, supervisor: Supervisor) -> None:
     cores = Cores(launch.cores, launch.board_descriptor, launch.index)
     settings, share = launch.settings, Share(launch.memory_bytes, cores, launch.index, launch.workers)
+    hardware = choose_hardware(settings, share)
+    local = Endpoint(hardware.device, settings.worker_host, Network(settings))
     if settings.kv_transport == "nccl":
-        _require_nccl(choose_hardware(settings, share))
+        _require_nccl(hardware, local)
+    tracing = Tracing(role, settings.otlp_traces_endpoint)
     engine = build_engine(settings, launch.folder, share)
     # A full collection over all that torch and Numba have imported would pause every stream.
     gc.collect()
     gc.freeze()
-    uvloop.new_event_loop().run_until_complete(_serve(engine, ROLES[role], settings.kv_transport, supervisor))
-
-
-async def _serve(engine: Engine, role: Role, transport: str, supervisor: Supervisor) -> None:
-    server = cluster_server()
-    worker = Worker(
-        engine, role, server, Transport(server, Endpoint(engine.hardware.device, _HOST), transport)
+    uvloop.new_event_loop().run_until_complete(
+        _serve(engine, ROLES[role], settings, local, tracing, supervisor)
     )
-    address = bind(server, _HOST, 0, "--host")
+
+
+async def _serve(
+    engine: Engine, role: Role, settings: Settings, local: Endpoint, tracing: Tracing, supervisor: Supervisor
+) -> None:
+    server = local.network.server()
+    worker = Worker(engine, role, server, Transport(server, local, settings.kv_transport), tracing)
+    address = local.network.bind(server, local.host, 0, "--worker-host")
     await server.start()
     supervisor.tell(address=address)
-    await worker.run_steps()
+    await worker.run()
 
 
-def _require_nccl(hardware: Hardware) -> None:
-    if reason := why_no_nccl(Endpoint(hardware.device, _HOST)):
+def _require_nccl(hardware: Hardware, local: Endpoint) -> None:
+    if reason := why_no_nccl(local):
         raise StartupError(f"--kv-transport nccl: {reason}; use auto, ipc, gloo or grpc")
     if hardware.sharers > 1:
         raise StartupError(

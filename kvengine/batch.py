@@ -19,17 +19,19 @@ class Batch:
     token_blocks: Indices  # [token] the block that stores its KV
     spans: Indices  # [sequence, (first row, row count, first position)]
     block_tables: Indices  # [sequence, block]
-    logit_rows: Indices  # [draw]
+    logit_rows: Indices  # [draw, then scored token]
 
     @classmethod
     def of(cls, plan: Plan, block_size: int, last_sampled: Mapping[str, int]) -> "Batch":
         token_ids: list[int] = []
         logit_rows: list[int] = []
+        scored_rows: list[int] = []
         spans = np.empty((len(plan), 3), np.int64)
         tables = np.zeros((len(plan), max(len(chunk.blocks) for chunk in plan)), np.int64)
         for index, chunk in enumerate(plan):
             spans[index] = len(token_ids), len(chunk), chunk.position
             tables[index, : len(chunk.blocks)] = chunk.blocks
+            scored_rows += range(len(token_ids), len(token_ids) + len(chunk.scored))
             token_ids += [last_sampled[chunk.key]] if chunk.token_ids is None else chunk.token_ids
             logit_rows += range(len(token_ids) - len(chunk.draws), len(token_ids))
         owners = np.repeat(np.arange(len(plan)), spans[:, 1])
@@ -41,7 +43,7 @@ class Batch:
             token_blocks,
             spans,
             tables,
-            np.array(logit_rows, np.int64),
+            np.array(logit_rows + scored_rows, np.int64),
         )
 
     def slots(self, block_size: int, block_stride: int | None = None) -> Indices:

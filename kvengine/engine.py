@@ -14,12 +14,15 @@ from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, st
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import DTYPES, read_config, spec_of
 from kvengine.models.weights import Checkpoint, DummyWeights, Weights
-from kvengine.plan import Chunk, Draw
+from kvengine.plan import GREEDY, Chunk, Steer
 from kvengine.runners.base import Runner
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
 from kvengine.sizing import Budget, context_limit, mib
+from kvengine.steering import Steering
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
+from kvrelay.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,9 @@ class Engine:
     runner: Runner[Any]
     hardware: Hardware
     limits: Limits
+    vocabulary: Vocabulary
     vocab_size: int
+    step_weight_bytes: int  # What every step reads.
     max_sequence_tokens: int
     kv_traits: dict[str, str]
     kv_id: str
@@ -80,9 +85,10 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     )
     context_limit(settings, spec.max_positions, limits.num_blocks * limits.block_size)
 
+    vocabulary = Vocabulary(folder)
     make_runner = partial(runner_kind, backend, Decoder(spec, weights, backend), kv_dtype)
     if device.has_own_memory:
-        peak = device.peak_bytes(partial(_run_largest_step, make_runner, limits))
+        peak = device.peak_bytes(partial(_run_largest_step, make_runner, limits, spec.vocab_size))
         limits = replace(
             limits,
             num_blocks=budget.pool_blocks(settings, weight_bytes, max(0, peak - weight_bytes), block_bytes),
@@ -100,7 +106,9 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         runner=runner,
         hardware=hardware,
         limits=limits,
+        vocabulary=vocabulary,
         vocab_size=spec.vocab_size,
+        step_weight_bytes=spec.parameters_per_step * weights.dtype.itemsize,
         max_sequence_tokens=context_limit(
             settings, spec.max_positions, limits.num_blocks * limits.block_size
         ),
@@ -112,12 +120,14 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     )
 
 
-def _run_largest_step(make_runner: Callable[[Limits], Runner[Any]], limits: Limits) -> None:
-    """The most tokens and the most rows of logits at once. All share one block: only the memory matters."""
+def _run_largest_step(make_runner: Callable[[Limits], Runner[Any]], limits: Limits, vocab_size: int) -> None:
+    """The most tokens and the most work on logits at once. All share one block: only the memory matters."""
     sequences = limits.max_sequences
     lengths = [(limits.max_step_tokens + index) // sequences for index in range(sequences)]
+    steer = Steer(Steering(Sampling(max_tokens=1, min_tokens=1, seed=0), [], vocab_size, None), [])
     plan = [
-        Chunk("", 0, [0] * n, [0] * (n // limits.block_size + 1), (Draw(0, 0, 1, 0, 0),)) for n in lengths
+        Chunk(str(i), 0, [0] * n, [0] * (n // limits.block_size + 1), (GREEDY,), steer, 0, [0] * (n > 1))
+        for i, n in enumerate(lengths)
     ]
     make_runner(replace(limits, num_blocks=1)).launch(plan)()
 

@@ -1,11 +1,15 @@
-"""What one step computes, as plain data that a runner in any process could carry out."""
+"""What one step computes, as plain data. Only a `Steer` is tied to the process that samples."""
 
 import hashlib
 import struct
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
-from kvrelay.types import SamplingParams
+from kvengine.sampling import Sampling
+
+if TYPE_CHECKING:
+    from kvengine.steering import Steering
 
 # Below this, dividing logits by the temperature only loses precision.
 _GREEDY_BELOW = 1e-5
@@ -25,7 +29,7 @@ class Draw(NamedTuple):
     uniform: float
 
     @classmethod
-    def at(cls, params: SamplingParams, choice: int, position: int) -> "Draw":
+    def at(cls, params: Sampling, choice: int, position: int) -> "Draw":
         """The draw for the token at `position`. It keeps no state, so any worker can repeat it."""
         digest = hashlib.blake2b(struct.pack("<qqq", params.seed, choice, position), digest_size=8).digest()
         uniform = (int.from_bytes(digest, "little") >> 11) / (1 << 53)
@@ -33,6 +37,23 @@ class Draw(NamedTuple):
         return cls(
             0 if greedy else params.temperature, max(0, params.top_k), params.top_p, params.min_p, uniform
         )
+
+
+GREEDY = Draw(0, 0, 1, 0, 0)
+
+
+class Steer(NamedTuple):
+    steering: "Steering"
+    # Generated tokens that it has not seen. A token that is not yet known follows them.
+    new_token_ids: list[int]
+
+
+class Score(NamedTuple):
+    """A token's log-probability, and the likeliest tokens at its place."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +67,21 @@ class Chunk:
     blocks: list[int]
     # One for each of the chunk's last tokens that predicts a new one; none in mid-prompt.
     draws: tuple[Draw, ...]
+    steer: Steer | None = None
+    # If set, the drawn and `scored` tokens get scores, with this many of the likeliest.
+    logprobs: int | None = None
+    # The prompt tokens that the chunk's first tokens predict.
+    scored: Sequence[int] = ()
 
     def __len__(self) -> int:
         return 1 if self.token_ids is None else len(self.token_ids)
 
 
 Plan = list[Chunk]
-# The tokens that a step gave each of its chunks, in the plan's order.
-Sampled = list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    tokens: list[list[int]]  # For each chunk, in the plan's order.
+    scores: dict[str, list[Score]] = field(default_factory=dict)
+    rejections: dict[str, str] = field(default_factory=dict)  # Why a sequence's grammar failed.

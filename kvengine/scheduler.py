@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvengine.block_pool import BlockPool
-from kvengine.plan import Chunk, Draw, Plan, Sampled
+from kvengine.plan import Chunk, Draw, Plan, Sampled, Steer
 from kvengine.sequence import Sequence
 from kvrelay.blocks import blocks_for, blocks_to_admit
 
@@ -39,6 +39,7 @@ class Decision:
     plan: Plan = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)
     given_up: list[Sequence] = field(default_factory=list)
+    scored: int = 0  # Prompt tokens that need a row of logits.
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Scheduler:
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Sequence] = {}  # Oldest first.
         self.held: dict[str, Sequence] = {}
-        self.prompt_tokens_computed = self.tokens_generated = self.preemptions = 0
+        self.prompt_tokens_computed = self.prompt_tokens_cached = self.tokens_generated = self.preemptions = 0
         self._in_flight: deque[_Step] = deque()
         # Running totals, so that no step walks the queue.
         self._waiting_tokens = self._waiting_blocks = 0
@@ -123,14 +124,16 @@ class Scheduler:
         """Ends the oldest step in flight, and returns the sequences that gained tokens."""
         step = self._in_flight.popleft()
         gains = []
-        for chunk, tokens in zip(step.plan, sampled, strict=True):
+        for chunk, tokens in zip(step.plan, sampled.tokens, strict=True):
             if (sequence := self.running.get(chunk.key)) is None:
                 continue
             if len(chunk) > 1 or not tokens or chunk.position < sequence.prompt_length:
                 self.prompt_tokens_computed += len(chunk)
             self._confirm(sequence, chunk.position + len(chunk))
             sequence.unconfirmed -= len(chunk.draws)
-            if tokens:
+            if sampled.scores:
+                sequence.scores += sampled.scores.get(chunk.key, ())
+            if tokens and chunk.key not in sampled.rejections:
                 gains.append((sequence, self._extend(sequence, tokens)))
         for blocks in step.to_release:
             self.pool.release(blocks)
@@ -152,11 +155,28 @@ class Scheduler:
 
     def _plan_chunk(self, sequence: Sequence, budget: int, decision: Decision) -> int:
         start, count = sequence.scheduled, min(sequence.unscheduled, budget)
-        token_ids = None if sequence.unconfirmed else sequence.token_ids[start : start + count]
-        predicts = count == sequence.unscheduled
-        draws = (Draw.at(sequence.params, sequence.choice, start + count),) if predicts else ()
-        decision.plan.append(Chunk(sequence.key, start, token_ids, sequence.blocks.copy(), draws))
-        sequence.scheduled += count
+        scored: list[int] = []
+        if sequence.scores_prompt and start + 1 < sequence.prompt_length:
+            # Logits are large, so a step has no more rows for scores than for draws.
+            count = min(count, self.limits.max_sequences - decision.scored)
+            scored = sequence.token_ids[start + 1 : start + 1 + count]
+            decision.scored += len(scored)
+        if not count:
+            return 0
+        end, params, steer = start + count, sequence.params, None
+        token_ids = None if sequence.unconfirmed else sequence.token_ids[start:end]
+        draws = (
+            (Draw.at(params, sequence.choice, end),) if end == len(sequence) + sequence.unconfirmed else ()
+        )
+        if draws and sequence.steering:
+            steer = Steer(sequence.steering, sequence.token_ids[sequence.prompt_length + sequence.steered :])
+            sequence.steered = end - sequence.prompt_length
+        decision.plan.append(
+            Chunk(
+                sequence.key, start, token_ids, sequence.blocks.copy(), draws, steer, params.logprobs, scored
+            )
+        )
+        sequence.scheduled = end
         sequence.unconfirmed += len(draws)
         return count
 
@@ -178,6 +198,7 @@ class Scheduler:
         victim = next(sequence for sequence in reversed(self.running.values()) if not sequence.hands_off)
         self.remove(victim.key)
         self.preemptions += 1
+        victim.scores.clear()
         if self._policy.gives_up(victim):
             decision.given_up.append(victim)
         else:
@@ -185,9 +206,10 @@ class Scheduler:
             self.waiting.move_to_end(victim.key, last=False)
 
     def _admit_next(self) -> Sequence | None:
-        sequence = next(iter(self.waiting.values()), None)
-        # The last token is always computed, since its logits are not cached.
-        if sequence is None or not self._allocate(sequence, reusable_tokens=len(sequence) - 1):
+        if (sequence := next(iter(self.waiting.values()), None)) is None:
+            return None
+        # Logits are not cached, so each token that needs them is computed.
+        if not self._allocate(sequence, reusable_tokens=0 if sequence.scores_prompt else len(sequence) - 1):
             return None
         self.remove(sequence.key)
         self.running[sequence.key] = sequence
@@ -211,6 +233,7 @@ class Scheduler:
             return False
         sequence.blocks = self.pool.allocate(count, cached)
         sequence.computed = sequence.scheduled = len(cached) * size
+        self.prompt_tokens_cached += sequence.computed
         return True
 
     def _confirm(self, sequence: Sequence, computed: int) -> None:

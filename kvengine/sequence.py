@@ -1,9 +1,14 @@
 """One stream of tokens on a worker. The tokens are the truth; the rest can be recomputed."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from kvengine.plan import Score
+from kvengine.sampling import Sampling
 from kvrelay.blocks import BlockHash, block_hash, root_hash
-from kvrelay.types import SamplingParams
+
+if TYPE_CHECKING:
+    from kvengine.steering import Steering
 
 
 @dataclass(eq=False, slots=True)
@@ -11,17 +16,21 @@ class Sequence:
     key: str
     token_ids: list[int]
     prompt_length: int
-    params: SamplingParams
+    params: Sampling
     choice: int = 0
     cache_salt: str = ""
     # It pauses after one token and keeps its blocks, for another worker to copy.
     hands_off: bool = False
     moved_in: bool = False
+    scores_prompt: bool = False
+    steering: "Steering | None" = None
 
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # Tokens whose KV is stored.
     scheduled: int = 0  # Those, and the ones in steps still in flight.
     unconfirmed: int = 0  # Tokens that steps in flight will sample.
+    steered: int = 0  # Generated tokens that `steering` has been given.
+    scores: list[Score] = field(default_factory=list)  # Not yet reported.
     _hashes: list[BlockHash] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -29,7 +38,6 @@ class Sequence:
 
     @property
     def max_length(self) -> int:
-        assert self.params.max_tokens is not None, "the router sets max_tokens"
         return self.prompt_length + self.params.max_tokens
 
     @property
@@ -43,7 +51,8 @@ class Sequence:
         length = len(self) + self.unconfirmed
         if self.unconfirmed and (self.hands_off or length >= self.max_length):
             return 0
-        return length - self.scheduled
+        # The last token draws, so it waits for the steering.
+        return length - self.scheduled - (self.steering is None and self.params.steers)
 
     def block_hash(self, index: int, block_size: int) -> BlockHash:
         while (known := len(self._hashes)) <= index:

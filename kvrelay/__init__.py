@@ -2,6 +2,7 @@
 
 from kvrelay.client import AsyncClient, Client
 from kvrelay.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     KvrelayError,
@@ -9,10 +10,23 @@ from kvrelay.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from kvrelay.types import Completion, Message, ModelInfo, Prompt, SamplingParams, Usage
+from kvrelay.types import (
+    Chat,
+    Completion,
+    Message,
+    ModelInfo,
+    Prompt,
+    SamplingParams,
+    Timings,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
+    "Chat",
     "Client",
     "Completion",
     "DeadlineExceededError",
@@ -23,6 +37,9 @@ __all__ = [
     "OverloadedError",
     "Prompt",
     "SamplingParams",
+    "Timings",
+    "TokenLogprob",
+    "ToolCall",
     "UnavailableError",
     "UnknownModelError",
     "Usage",

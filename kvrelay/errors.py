@@ -12,6 +12,10 @@ class KvrelayError(Exception):
     grpc_code = grpc.StatusCode.INTERNAL
     http_status = 500
 
+    @property
+    def code(self) -> str:
+        return self.grpc_code.name.lower()
+
 
 class InvalidRequestError(KvrelayError):
     """The message begins with the field at fault and a colon."""
@@ -22,6 +26,11 @@ class InvalidRequestError(KvrelayError):
     @property
     def field(self) -> str:
         return str(self).partition(":")[0]
+
+
+class AuthenticationError(KvrelayError):
+    grpc_code = grpc.StatusCode.UNAUTHENTICATED
+    http_status = 401
 
 
 class UnknownModelError(InvalidRequestError):

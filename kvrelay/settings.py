@@ -1,16 +1,17 @@
 """Every setting, defined once: each is a flag, a `KVRELAY_*` variable and a key in a config file."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-import yaml
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
-
-from kvrelay.errors import StartupError, explained
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Placement = Literal["strict", "colocated"]
+# A list in a file, a repeated flag, or a variable with commas.
+Several = Annotated[
+    list[str], NoDecode, BeforeValidator(lambda v: str(v).split(",") if isinstance(v, str | int) else v)
+]
 
 
 class Settings(BaseSettings):
@@ -24,6 +25,41 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address that both APIs listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port; 0 picks a free one.")
+    chat_template: Path | None = Field(
+        None, description="A Jinja file to use instead of the model's template."
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
+        "auto", description="How the model writes tool calls; auto goes by its chat template."
+    )
+
+    api_key: Several = Field(
+        [], repr=False, description="A key that clients must send, as KEY or 'KEY TENANT'; may be repeated."
+    )
+    api_key_file: Path | None = Field(None, description="More keys, one to a line; reloaded when it changes.")
+    ssl_certfile: Path | None = Field(None, description="A PEM certificate for TLS on both APIs.")
+    ssl_keyfile: Path | None = Field(None, description="Its private key.")
+    worker_host: str = Field("127.0.0.1", min_length=1, description="The address that workers listen on.")
+    cluster_token: str | None = Field(
+        None,
+        pattern="^[!-~]+$",
+        repr=False,
+        description="The secret that routers and workers show each other.",
+    )
+    cluster_certfile: Path | None = Field(
+        None, description="A PEM certificate for the name kvrelay, for mutual TLS inside the cluster."
+    )
+    cluster_keyfile: Path | None = Field(None, description="Its private key.")
+    cluster_ca_certs: Path | None = Field(
+        None, description="The authority that signed the cluster's certificates."
+    )
+
+    log_format: Literal["text", "json"] = Field(
+        "text", description="How logs are written, to standard error."
+    )
+    log_level: Literal["info", "warning", "error"] = Field("info", description="info logs each request.")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="Send OpenTelemetry spans to this OTLP gRPC URL, such as http://localhost:4317."
+    )
 
     prefill_workers: int = Field(1, ge=0, description="How many prefill workers to start.")
     decode_workers: int = Field(1, ge=0, description="How many decode workers to start.")
@@ -76,31 +112,3 @@ class Settings(BaseSettings):
     @property
     def public_name(self) -> str:
         return self.served_model_name or self.model
-
-
-def load_settings(flags: dict[str, Any], config_file: Path | None = None) -> Settings:
-    """Flags win over the environment, which wins over the file. A flag of None was not given."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    values = (_read_config(config_file) if config_file else {}) | EnvSettingsSource(Settings)() | given
-    if "model" not in values:
-        raise StartupError(
-            "no model was given; name one, as in: kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct"
-        )
-    try:
-        settings = Settings(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0]).replace("_", "-")
-        problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
-        raise StartupError(f"{name} = {first['input']!r}: {problem}") from None
-    if settings.prefill_workers + settings.decode_workers == 0:
-        raise StartupError("prefill-workers and decode-workers are both 0; at least one worker is needed")
-    return settings
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    with explained(f"cannot read {path}"):
-        values = yaml.safe_load(path.read_bytes()) or {}
-    if not isinstance(values, dict):
-        raise StartupError(f"{path} must hold `name: value` lines")
-    return {str(name).replace("-", "_"): value for name, value in values.items() if value is not None}

@@ -1,38 +1,63 @@
 """Requests and replies, as the client gives and gets them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+# As in OpenAI's API: `role` and `content`, and perhaps `name`, `tool_calls` or `tool_call_id`.
+Message = Mapping[str, Any]
 
 
-class Message(TypedDict):
-    role: str
-    content: str
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A conversation with options. Tools and `tool_choice` are written as in OpenAI's API."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool | None = None  # None is True, unless the final message is continued.
+    continue_final_message: bool = False
 
 
 # Text, token ids, or a conversation for the model's chat template.
-Prompt = str | Sequence[int] | Sequence[Message]
+Prompt = str | Sequence[int] | Sequence[Message] | Chat
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
     """How to generate. The same prompt, parameters and seed always give the same tokens."""
 
-    max_tokens: int | None = None  # None runs to the context limit.
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0  # 0 or -1 keeps all.
-    top_p: float = 1.0
-    min_p: float = 0.0
+    # For these six, None takes the model's default.
+    max_tokens: int | None = None
+    temperature: float | None = None  # 0 is greedy.
+    top_k: int | None = None  # 0 or -1 keeps all.
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None  # None lets the router draw one.
+    n: int = 1
+    min_tokens: int = 0
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None  # How many of the likeliest tokens to give beside each token's own.
+    echo: bool = False
 
-    @property
-    def stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+    # At most one of these says what the text must be.
+    json_object: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +68,53 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
-    """A whole reply, or the next part of a streamed one. The last part has the optional fields."""
+class Timings:
+    """Queue, prefill and decode add up to the whole. The other two also count from the first token."""
 
-    text: str
-    token_ids: list[int]
+    queue_ms: float
+    prefill_ms: float
+    transfer_ms: float
+    second_token_ms: float
+    decode_ms: float
+
+
+@dataclass(slots=True)
+class TokenLogprob:
+    token_id: int
+    piece: bytes  # May be part of a character.
+    logprob: float | None  # None for a prompt's first token.
+    top: Sequence["TokenLogprob"] = ()
+    text_offset: int = 0
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """In a stream, a call's first part has its id and name, and each has more of its arguments."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Completion:
+    """A whole completion, or the next part of a streamed one."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    index: int = 0  # The prompt's index times `n`, plus the choice's.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    # Only the last part has these.
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     seed: int | None = None
+    timings: Timings | None = field(default=None, compare=False)
+    request_id: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,6 @@ from typing import Any
 import grpc
 
 from kvrelay.blocks import KvRegion
-from kvrelay.rpc import cluster_channel
 from kvrelay.v1 import transfer_pb2 as pb
 from kvtransfer import frames
 from kvtransfer.carriers import CARRIERS
@@ -37,10 +36,10 @@ class IncomingLink:
 
     def __init__(self, local: Endpoint, address: str, transport: str) -> None:
         self.transport, self._local = transport, local
-        self._channel = cluster_channel(address)
+        self._channel = local.network.channel(address)
         self._call: Any = self._channel.stream_stream(
             f"/{frames.SERVICE}/Link", pb.LinkRequest.SerializeToString, frames.decode
-        )()
+        )(metadata=local.network.metadata)
         self._receiver: Receiver | None = None
         self._inboxes: dict[int, asyncio.Queue[_Delivery]] = {}
         self._outbox: asyncio.Queue[pb.LinkRequest] = asyncio.Queue()

@@ -23,7 +23,9 @@ class Transport:
         self.fallbacks = 0
         self._server, self._local = server, local
         # Gloo is no faster than gRPC. It is there so that NCCL's code can run without a GPU.
-        best_first = ["ipc", "nccl", "grpc"] if local.device.is_gpu else ["ipc", "grpc"]
+        # NCCL would carry KV past mutual TLS in the clear.
+        takes_nccl = local.device.is_gpu and not local.network.is_encrypted
+        best_first = ["ipc", "nccl", "grpc"] if takes_nccl else ["ipc", "grpc"]
         self._candidates = best_first if choice == "auto" else [choice]
         self._links: dict[str, asyncio.Future[IncomingLink | str]] = {}  # A string says why there is none.
         self._open: list[IncomingLink] = []

@@ -1,14 +1,15 @@
 """A worker's decisions: router commands and step results in, plans and events out. No I/O."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
-from kvengine.plan import Plan, Sampled
+from kvengine.plan import Plan, Sampled, Score
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
 from kvrelay.blocks import KvGeometry, KvRegion
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.wire import unpack_params
 from kvtransfer.move import IncomingMove, MoveError, Want, WithdrawnError
 from kvworker.role import Role
 
@@ -26,7 +27,8 @@ class WorkerState:
     def __init__(self, role: Role, limits: Limits, geometry: KvGeometry, kv_id: str) -> None:
         self.scheduler = Scheduler(limits, role)
         self.incoming: dict[str, IncomingMove] = {}
-        self.kv_bytes_sent = self.kv_bytes_received = 0
+        self.unprepared: list[Sequence] = []  # They take no token until they are given their steering.
+        self.kv_bytes_sent = self.kv_bytes_received = self._tokens_received = 0
         self._role, self._geometry, self._kv_id = role, geometry, kv_id
         self._router_of: dict[str, Hashable] = {}
         self._outboxes: dict[Hashable, list[pb.Event]] = {}
@@ -45,7 +47,8 @@ class WorkerState:
         match command.WhichOneof("kind"):
             case "submit":
                 self._router_of[key] = router
-                self.scheduler.add(_sequence(key, command.submit.sequence, hands_off=command.submit.hand_off))
+                spec, hands_off = command.submit.sequence, command.submit.hand_off
+                self.scheduler.add(self._new(key, spec, hands_off=hands_off, scores_prompt=spec.score_prompt))
                 self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
             case "receive":
                 self._router_of[key] = router
@@ -53,9 +56,17 @@ class WorkerState:
             case "resume" if key in self.incoming:
                 self.incoming[key].new_token_ids = list(command.resume.token_ids)
                 self._resume_if_complete(key)
-            case "release" if key in self._router_of:
+            case "release" if self.holds(key):
                 self._forget(key)
         return None
+
+    def holds(self, key: str) -> bool:
+        return key in self._router_of
+
+    def reject(self, key: str, reason: str) -> None:
+        if self.holds(key):
+            self._report(pb.Event(key=key, rejected=pb.Event.Rejected(reason=reason)))
+            self._forget(key)
 
     def take_events(self, router: Hashable) -> list[pb.Event]:
         events, self._outboxes[router] = self._outboxes[router], []
@@ -70,6 +81,8 @@ class WorkerState:
             kv_blocks_spare=scheduler.spare_blocks,
             backlog_tokens=scheduler.backlog_tokens,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            prompt_tokens_cached=scheduler.prompt_tokens_cached,
+            prompt_tokens_received=self._tokens_received,
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_sent=self.kv_bytes_sent,
             kv_bytes_received=self.kv_bytes_received,
@@ -89,9 +102,16 @@ class WorkerState:
     def finish_step(self, sampled: Sampled) -> None:
         for sequence, token_ids in self.scheduler.apply(sampled):
             tokens = pb.Event.Tokens(position=len(sequence) - len(token_ids), token_ids=token_ids)
+            if scores := sequence.scores:
+                in_prompt = sequence.prompt_length - 1 if sequence.scores_prompt else 0
+                tokens.prompt_scores.extend(_pack_scores(scores[:in_prompt]))
+                tokens.scores.extend(_pack_scores(scores[in_prompt : in_prompt + len(token_ids)]))
+                sequence.scores, sequence.scores_prompt = [], False
             self._report(pb.Event(key=sequence.key, tokens=tokens))
             if sequence.finished:
                 del self._router_of[sequence.key]
+        for key, reason in sampled.rejections.items():
+            self.reject(key, reason)
 
     def offered(self, want: Want) -> Sequence:
         """The sequence that a peer may read. Ask again before each read: it may have been released."""
@@ -113,6 +133,7 @@ class WorkerState:
 
     def pull_ended(self, key: str) -> None:
         self._move(key).end_of_stream()
+        self._tokens_received += len(sequence := self.scheduler.held[key]) - sequence.computed
         self._report(pb.Event(key=key, arrived=pb.Event.Arrived()))
         self._resume_if_complete(key)
 
@@ -121,8 +142,17 @@ class WorkerState:
             self.scheduler.remove(key)
             self._report_dropped(key)
 
+    def _new(self, key: str, spec: pb.SequenceSpec, **traits: Any) -> Sequence:
+        params = _unpack_sampling(spec.sampling)
+        sequence = Sequence(
+            key, list(spec.token_ids), spec.prompt_length, params, spec.choice, spec.cache_salt, **traits
+        )
+        if params.steers:
+            self.unprepared.append(sequence)
+        return sequence
+
     def _receive(self, key: str, order: pb.Command.Receive) -> Pull | None:
-        sequence = _sequence(key, order.sequence, moved_in=True)
+        sequence = self._new(key, order.sequence, moved_in=True)
         if not (self._role.takes_move(self.scheduler) and self.scheduler.reserve(sequence)):
             self._report_dropped(key)
             return None
@@ -158,17 +188,12 @@ class WorkerState:
         del self._router_of[key]
 
 
-def _sequence(
-    key: str, spec: pb.SequenceSpec, *, hands_off: bool = False, moved_in: bool = False
-) -> Sequence:
-    params = unpack_params(spec.sampling)
-    return Sequence(
-        key,
-        list(spec.token_ids),
-        spec.prompt_length,
-        params,
-        spec.choice,
-        spec.cache_salt,
-        hands_off,
-        moved_in,
-    )
+def _unpack_sampling(message: pb.Sampling) -> Sampling:
+    values = {field.name: getattr(message, field.name) for field in fields(Sampling)}
+    values["stop_token_ids"], values["logit_bias"] = tuple(message.stop_token_ids), dict(message.logit_bias)
+    values["logprobs"] = message.logprobs if message.HasField("logprobs") else None
+    return Sampling(**values)
+
+
+def _pack_scores(scores: list[Score]) -> list[pb.Score]:
+    return [pb.Score(**score._asdict()) for score in scores]

@@ -7,6 +7,7 @@ command is answered at once, and KV moves, while a step computes.
 import asyncio
 import os
 import secrets
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,17 +17,23 @@ import grpc
 
 from kvengine.engine import Engine
 from kvengine.plan import Plan, Sampled
+from kvrelay.tracing import Tracing
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
 from kvtransfer.transport import Transport
 from kvworker.changes import Changes
+from kvworker.journal import Journal
+from kvworker.meter import Meter
 from kvworker.mover import Mover
+from kvworker.preparer import Preparer
 from kvworker.role import Role
 from kvworker.state import WorkerState
 
 
 class Worker(stubs.WorkerServiceServicer):
-    def __init__(self, engine: Engine, role: Role, server: grpc.aio.Server, transport: Transport) -> None:
+    def __init__(
+        self, engine: Engine, role: Role, server: grpc.aio.Server, transport: Transport, tracing: Tracing
+    ) -> None:
         limits = engine.limits
         self.state = WorkerState(role, limits, engine.runner.cache.geometry, engine.kv_id)
         self.info = pb.WorkerInfo(
@@ -46,12 +53,31 @@ class Worker(stubs.WorkerServiceServicer):
         )
         self._runner, self._changes, self._transport = engine.runner, Changes(), transport
         self._mover = Mover(engine.runner.cache, self.state, self._changes, transport)
+        self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
+        self._meter = Meter(
+            engine.step_weight_bytes, engine.runner.cache.geometry.token_bytes, time.monotonic()
+        )
+        self._tracing = tracing
         stubs.add_WorkerServiceServicer_to_server(self, server)
 
-    async def run_steps(self) -> None:
-        """Never returns. If the runner overlaps, a step is launched before the last one's tokens are read."""
+    async def run(self) -> None:
+        """Never returns."""
+        ticker = asyncio.create_task(self._tick())
+        try:
+            await self._run_steps()
+        finally:
+            ticker.cancel()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._meter.tick(time.monotonic())
+            self._changes.announce()
+
+    async def _run_steps(self) -> None:
+        """If the runner overlaps, a step is launched before the last one's tokens are read."""
         runner = self._runner
-        in_flight: deque[asyncio.Future[Sampled]] = deque()
+        in_flight: deque[tuple[Plan, asyncio.Future[Sampled]]] = deque()
         with ThreadPoolExecutor(1, "step") as launcher, ThreadPoolExecutor(1, "tokens") as reader:
 
             def start(plan: Plan) -> Future[Sampled]:
@@ -62,44 +88,52 @@ class Worker(stubs.WorkerServiceServicer):
 
             while True:
                 if plan := self.state.plan_step():
-                    in_flight.append(asyncio.wrap_future(start(plan)))
+                    self._meter.step_began(time.monotonic())
+                    in_flight.append((plan, asyncio.wrap_future(start(plan))))
                 self._changes.announce()
                 if not in_flight:
                     await self._changes.wait()
                 elif not (runner.overlaps and plan and len(in_flight) == 1):
-                    self.state.finish_step(await in_flight.popleft())
+                    oldest, sampled = in_flight.popleft()
+                    self.state.finish_step(await sampled)
+                    self._meter.step_ended(oldest, time.monotonic())
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
-        router = object()
+        router = Journal(self.info.id, self._tracing)
         self.state.attach(router)
         reporter = asyncio.create_task(self._report(router, context))
         try:
             async for request in requests:
                 for command in request.commands:
+                    router.on_command(command)
                     if pull := self.state.handle(router, command):
                         self._mover.start(pull)
                 self._after_commands()
         finally:
             reporter.cancel()
+            router.close()
             self.state.detach(router)
             self._after_commands()
 
     def _after_commands(self) -> None:
+        self._preparer.catch_up()
         self._mover.cancel_released()
         self._changes.announce()
 
     def _load(self) -> pb.WorkerLoad:
         load = self.state.load()
         load.kv_transport, load.kv_transport_fallbacks = self._transport.in_use, self._transport.fallbacks
+        self._meter.report(load)
         return load
 
-    async def _report(self, router: object, context: Any) -> None:
+    async def _report(self, router: Journal, context: Any) -> None:
         reported = self._load()
         await context.write(pb.AttachResponse(info=self.info, load=reported))
         while True:
             events, load = self.state.take_events(router), self._load()
             if events or load != reported:
                 reported = load
+                router.on_events(events)
                 await context.write(pb.AttachResponse(load=load, events=events))
             else:
                 await self._changes.wait()

@@ -11,8 +11,9 @@ a sequence has nowhere to go on, it is queued again with its tokens so far.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from kvrelay.errors import KvrelayError, OverloadedError, UnavailableError
 from kvrelay.settings import Placement
@@ -24,10 +25,24 @@ NO_WORKER = "no worker is ready"
 
 
 class Output(Protocol):
-    def push(self, token_ids: list[int], cached_tokens: int) -> bool:
-        """Takes new tokens, and says whether they end the reply."""
+    def admitted(self, cached_tokens: int) -> None: ...
+
+    def kv_arrived(self) -> None: ...
+
+    def push(self, tokens: pb.Event.Tokens) -> bool:
+        """Takes new tokens, and says whether they end the completion."""
+
+    def reject(self, reason: str) -> None: ...
 
     def fail(self, error: KvrelayError) -> None: ...
+
+
+class Job(NamedTuple):
+    id: str
+    sequence: pb.SequenceSpec
+    output: Output
+    # An earlier job with the same prompt. After its first token, this one will find the prompt cached.
+    follows: str | None = None
 
 
 @dataclass(eq=False)
@@ -38,6 +53,7 @@ class _Stay:
     request: "_Request"
     worker: WorkerView
     hands_off: bool = False
+    admitted: bool = False
     arrived: bool = False
 
 
@@ -47,10 +63,14 @@ class _Request:
     sequence: pb.SequenceSpec  # Grows as tokens come.
     output: Output
     epoch: int = 0
-    cached_tokens: int | None = None
+    followers: list[str] = field(default_factory=list)
     owner: _Stay | None = None
     receiver: _Stay | None = None  # The next owner.
     donor: _Stay | None = None  # The last owner, until its KV has been copied.
+
+    @property
+    def is_running(self) -> bool:
+        return self.owner is not None and self.owner.admitted
 
 
 class Dispatcher:
@@ -61,20 +81,31 @@ class Dispatcher:
         self.workers: list[WorkerView] = []
         self.requests: dict[str, _Request] = {}
         self.queue: OrderedDict[str, _Request] = OrderedDict()
+        self._following: dict[str, _Request] = {}
         self._stays: dict[str, _Stay] = {}
 
-    def submit(self, request_id: str, sequence: pb.SequenceSpec, output: Output) -> None:
+    @property
+    def queued(self) -> int:
+        return len(self.queue) + len(self._following)
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """Takes all of them or none."""
         if not self.workers:
             raise UnavailableError(NO_WORKER)
-        if len(self.queue) >= self._max_queued:
+        if self.queued >= self._max_queued:
             raise OverloadedError(f"{self._max_queued} requests are already queued; try again later")
-        self.requests[request_id] = self.queue[request_id] = _Request(request_id, sequence, output)
+        for job in jobs:
+            request = self.requests[job.id] = _Request(job.id, job.sequence, job.output)
+            (self._following if job.follows else self.queue)[job.id] = request
+            if job.follows:
+                self.requests[job.follows].followers.append(job.id)
         self._place_queued()
 
-    def cancel(self, request_id: str) -> None:
-        if request := self.requests.get(request_id):
-            self._end(request)
-            self._place_queued()
+    def cancel(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            if request := self.requests.get(job_id):
+                self._end(request)
+        self._place_queued()
 
     def add_worker(self, worker: WorkerView) -> None:
         self.workers.append(worker)
@@ -98,17 +129,21 @@ class Dispatcher:
             if (stay := self._stays.get(event.key)) is None:
                 continue
             match event.WhichOneof("kind"):
+                case "tokens":
+                    self._on_tokens(stay, event.tokens)
                 case "accepted":
                     del worker.promised[stay.key]
                 case "admitted":
                     self._on_admitted(stay, event.admitted.cached_tokens)
-                case "tokens":
-                    self._on_tokens(stay, event.tokens)
                 case "arrived":
                     stay.arrived = True
+                    stay.request.output.kv_arrived()
                     self._release_donor_if_copied(stay.request)
                 case "dropped":
                     self._on_dropped(stay)
+                case "rejected":
+                    self._end(stay.request)
+                    stay.request.output.reject(event.rejected.reason)
         self._place_queued()
 
     def _place_queued(self) -> None:
@@ -128,10 +163,10 @@ class Dispatcher:
             owner.worker.outbox.append(pb.Command(key=owner.key, submit=submit))
 
     def _on_admitted(self, owner: _Stay, cached_tokens: int) -> None:
-        request = owner.request
-        if request.cached_tokens is None:
-            request.cached_tokens = cached_tokens
-        if receiver := request.receiver:
+        request, was_admitted, owner.admitted = owner.request, owner.admitted, True
+        request.output.admitted(cached_tokens)
+        if (receiver := request.receiver) and not was_admitted:
+            receiver.admitted = True
             receive = pb.Command.Receive(
                 sequence=request.sequence, source_address=owner.worker.address, source_key=owner.key
             )
@@ -143,7 +178,10 @@ class Dispatcher:
             self._fail(request, f"worker {stay.worker.info.id} sent a token out of turn")
             return
         request.sequence.token_ids.extend(tokens.token_ids)
-        if request.output.push(list(tokens.token_ids), request.cached_tokens or 0):
+        if request.followers or request.sequence.score_prompt:
+            request.sequence.score_prompt = False
+            self._queue_followers(request)
+        if request.output.push(tokens):
             self._end(request)
         elif receiver := request.receiver:
             request.donor, request.owner, request.receiver = stay, receiver, None
@@ -165,6 +203,14 @@ class Dispatcher:
 
     def _requeue(self, request: _Request) -> None:
         self._release_all(request)
+        self._queue_first(request)
+
+    def _queue_followers(self, leader: _Request) -> None:
+        while leader.followers:
+            if follower := self._following.pop(leader.followers.pop(), None):
+                self._queue_first(follower)
+
+    def _queue_first(self, request: _Request) -> None:
         self.queue[request.id] = request
         self.queue.move_to_end(request.id, last=False)
 
@@ -174,7 +220,9 @@ class Dispatcher:
 
     def _end(self, request: _Request) -> None:
         self._release_all(request)
+        self._queue_followers(request)
         self.queue.pop(request.id, None)
+        self._following.pop(request.id, None)
         del self.requests[request.id]
 
     def _begin_stay(self, request: _Request, worker: WorkerView, demand: Demand) -> _Stay:

@@ -8,6 +8,8 @@ import uvicorn
 
 from kvrelay.rpc import bind, join_address, listening_socket
 from kvrelay.settings import Settings
+from kvrelay.tls import Identity
+from router.access import Keys
 from router.grpc_api import GrpcApi
 from router.http_api import http_app
 from router.router import Router
@@ -22,13 +24,30 @@ class _HttpServer(uvicorn.Server):
 
 class Doors:
     def __init__(self, router: Router, settings: Settings) -> None:
-        self._router, self._grpc = router, GrpcApi(router)
-        self._socket = listening_socket(settings.host, settings.port, "--port")
-        self.http_url = f"http://{join_address(settings.host, self._socket.getsockname()[1])}"
-        self.grpc_address = bind(self._grpc.server, settings.host, settings.grpc_port, "--grpc-port")
-        self._http = _HttpServer(
-            uvicorn.Config(http_app(router), log_config=None, access_log=False, lifespan="off")
+        host, keys, identity = settings.host, Keys(settings), None
+        if settings.ssl_certfile and settings.ssl_keyfile:
+            identity = Identity(settings.ssl_certfile, settings.ssl_keyfile)
+        self._router, self._grpc = router, GrpcApi(router, keys)
+        self._socket = listening_socket(host, settings.port, "--port or --host")
+        secure = "s" if identity else ""
+        self.http_url = f"http{secure}://{join_address(host, self._socket.getsockname()[1])}"
+        self.grpc_address = bind(
+            self._grpc.server, host, settings.grpc_port, "--grpc-port or --host", identity
         )
+        self.grpc_url = f"grpc{secure}://{self.grpc_address}"
+        config = uvicorn.Config(
+            http_app(router, keys),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            # Longer than clients and load balancers keep one idle, so they never reuse a closed connection.
+            timeout_keep_alive=120,
+        )
+        config.load()
+        config.ssl = identity.http_context() if identity else None
+        self._http = _HttpServer(config)
         self._health_updated = asyncio.Condition()
         self._workers_announced = 0
 

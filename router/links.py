@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from typing import Any
 
 import grpc
 
-from kvrelay.rpc import cluster_channel
+from kvrelay.network import Network
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from router.dispatcher import Dispatcher
@@ -20,9 +20,9 @@ _RETRY_SECONDS = 0.5
 
 
 class Links:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, network: Network) -> None:
         self.membership_changed = asyncio.Event()
-        self._dispatcher = dispatcher
+        self._dispatcher, self._network = dispatcher, network
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._has_mail: dict[WorkerView, asyncio.Event] = {}
 
@@ -41,22 +41,24 @@ class Links:
                 has_mail.set()
 
     async def _keep_link(self, address: str) -> None:
-        async with cluster_channel(address) as channel:
-            while True:
-                call = WorkerServiceStub(channel).Attach(wait_for_ready=True)
+        last_complaint = None
+        while True:
+            async with self._network.channel(address) as channel:
+                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
                 try:
-                    await self._converse(address, call)
+                    hello = await anext(reports := aiter(call))
+                    last_complaint = None
+                    await self._converse(address, call, hello, reports)
                 except grpc.aio.AioRpcError as error:
-                    log.warning("lost the worker at %s: %s", address, error.details())
+                    if last_complaint != (last_complaint := error.code()):
+                        log.warning("no link to the worker at %s: %s", address, error.details())
                 except Exception:
                     log.exception("dropped the link to %s", address)
-                finally:
-                    call.cancel()
-                await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _converse(self, address: str, call: Any) -> None:
-        reports = aiter(call)
-        hello = await anext(reports)
+    async def _converse(
+        self, address: str, call: Any, hello: pb.AttachResponse, reports: AsyncIterator[pb.AttachResponse]
+    ) -> None:
         worker = WorkerView(address, hello.info, hello.load)
         self._warn_if_unlike(worker.info)
         self._has_mail[worker] = asyncio.Event()

@@ -1,76 +1,98 @@
-"""One request's output: tokens go in as workers report them, and parts come out for the client.
-
-Stopping is decided as tokens go in, so a slow reader delays nobody. It gets fewer, longer parts.
-"""
+"""One request's output: the parts of all its choices, in the order that they become ready."""
 
 import asyncio
-from collections.abc import AsyncIterator
-
-from tokenizers import Tokenizer
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
 
 from kvrelay.errors import KvrelayError
-from kvrelay.types import Completion, FinishReason, SamplingParams, Usage
-from router.detokenize import Detokenizer, StopStrings
+from kvrelay.types import Completion, TokenLogprob, Usage
+from router.access import Caller
+from router.choice import Choice, logprob_of
+from router.intake import ReadyPrompt
+from router.metrics import Metrics
+from router.text import ModelText
+
+Shaped = TypeVar("Shaped")
+# More log-probabilities than this take milliseconds to convert.
+_MANY_LOGPROBS = 64
 
 
 class Reply:
     def __init__(
-        self, request_id: str, tokenizer: Tokenizer | None, prompt: list[int], params: SamplingParams
+        self, prompts: list[ReadyPrompt], n: int, caller: Caller, text: ModelText, metrics: Metrics
     ) -> None:
-        self.id, self._params, self._prompt_tokens = request_id, params, len(prompt)
-        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
-        self._stops = StopStrings(params.stop_strings)
-        self._generated = self._cached_tokens = 0
-        self._finish_reason: FinishReason | None = None
-        self._error: KvrelayError | None = None
-        self._unread_text: list[str] = []
-        self._unread_ids: list[int] = []
-        self._news = asyncio.Event()
+        self.id, self.caller, self.n, self._text = uuid.uuid4().hex, caller, n, text
+        self.error: KvrelayError | None = None
+        self._news, self._ready = asyncio.Event(), dict[Choice, None]()
+        self._wakes_for_tokens = True
+        self.choices = [
+            Choice(index, prompts[index // n], caller, text, metrics, self._announce)
+            for index in range(len(prompts) * n)
+        ]
 
-    def push(self, token_ids: list[int], cached_tokens: int) -> bool:
-        self._cached_tokens = cached_tokens
-        for token_id in token_ids:
-            if not self._finish_reason:
-                self._add(token_id)
-        self._news.set()
-        return self._finish_reason is not None
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        firsts = self.choices[:: self.n]
+        return Usage(
+            sum(len(choice.prompt.token_ids) for choice in firsts),
+            sum(choice.generated for choice in self.choices),
+            sum(choice.cached_tokens for choice in firsts),
+        )
 
     def fail(self, error: KvrelayError) -> None:
-        self._error = error
+        self.error = self.error or error
         self._news.set()
 
     async def parts(self) -> AsyncIterator[Completion]:
-        while await self._news.wait():
+        """If one choice fails, it gives what came before and then raises."""
+        unfinished, begun = len(self.choices), set[Choice]()
+        while unfinished:
+            while not self._ready:
+                if self.error:
+                    raise self.error
+                self._news.clear()
+                await self._news.wait()
+            del self._ready[choice := next(iter(self._ready))]
+            part = choice.take_unread()
+            if not (part.token_ids or part.finish_reason):
+                continue
+            if choice.prompt.offsets and choice not in begun:
+                begun.add(choice)
+                part.prompt_logprobs = await self._prompt_logprobs(choice.prompt)
+            unfinished -= part.finish_reason is not None
+            yield part
+
+    async def whole(self) -> list[Completion]:
+        """Reads nothing until all choices have ended, so that each comes as one part."""
+        self._wakes_for_tokens = False
+        while not (self.error or all(choice.finish_reason for choice in self.choices)):
             self._news.clear()
-            if self._unread_ids:
-                part = self._take_unread()
-                yield part
-                if part.finish_reason:
-                    return
-            if self._error and not self._unread_ids:
-                raise self._error
+            await self._news.wait()
+        return sorted([part async for part in self.parts()], key=lambda part: part.index)
 
-    async def whole(self) -> Completion:
-        parts = [part async for part in self.parts()]
-        text, token_ids = "".join(part.text for part in parts), [i for part in parts for i in part.token_ids]
-        return Completion(text, token_ids, parts[-1].finish_reason, parts[-1].usage, parts[-1].seed)
+    def _announce(self, choice: Choice) -> None:
+        self._ready[choice] = None
+        if choice.error:
+            self.fail(choice.error)
+        elif self._wakes_for_tokens or choice.finish_reason:
+            self._news.set()
 
-    def _add(self, token_id: int) -> None:
-        self._generated += 1
-        self._unread_ids.append(token_id)
-        is_stop_token = token_id in self._params.stop_token_ids
-        is_last = is_stop_token or self._generated == self._params.max_tokens
-        if self._detokenizer:
-            text = "" if is_stop_token else self._detokenizer.add(token_id)
-            self._unread_text.append(self._stops.add(text + self._detokenizer.flush() if is_last else text))
-        if is_last or self._stops.found:
-            self._unread_text.append(self._stops.flush())
-            self._finish_reason = "stop" if is_stop_token or self._stops.found else "length"
+    async def _prompt_logprobs(self, prompt: ReadyPrompt) -> list[TokenLogprob]:
+        vocabulary, (first, *others) = self._text.vocabulary, prompt.token_ids
 
-    def _take_unread(self) -> Completion:
-        text, token_ids = "".join(self._unread_text), self._unread_ids
-        self._unread_text, self._unread_ids = [], []
-        if not self._finish_reason:
-            return Completion(text, token_ids)
-        usage = Usage(self._prompt_tokens, self._generated, self._cached_tokens)
-        return Completion(text, token_ids, self._finish_reason, usage, self._params.seed)
+        def describe() -> list[TokenLogprob]:
+            entries = zip(others, prompt.scores, (prompt.offsets or [])[1:], strict=True)
+            scored = [logprob_of(*entry, vocabulary) for entry in entries]
+            return [TokenLogprob(first, vocabulary.piece(first), None), *scored]
+
+        prompt.logprobs = prompt.logprobs or await asyncio.to_thread(describe)
+        return prompt.logprobs
+
+
+async def shaped(shape: Callable[[], Shaped], parts: Iterable[Completion]) -> Shaped:
+    """Calls `shape`, on another thread if these parts would hold up the event loop."""
+    if sum(len(part.logprobs) + len(part.prompt_logprobs) for part in parts) > _MANY_LOGPROBS:
+        return await asyncio.to_thread(shape)
+    return shape()

@@ -1,16 +1,20 @@
-"""A model's tokenizer, chat template and end-of-sequence ids."""
+"""A model's tokenizer, and what its files say about generating."""
 
-import json
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from kvrelay.errors import InvalidRequestError, StartupError, explained
-from kvrelay.types import Message
+from kvrelay.settings import Settings
+from kvrelay.vocabulary import Vocabulary, eos_token_ids
+from router.chat import ChatTemplate
+from router.defaults import read_defaults
+from router.detokenize import Detokenizer
+from router.markup import MARKERS
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # More than cutting a text in mid-word can add.
@@ -20,30 +24,33 @@ _CUT_TOKENS = 256
 class ModelText:
     """With no tokenizer, which dummy weights allow, prompts are token ids and replies have no text."""
 
-    def __init__(self, folder: Path, *, tokenizer_required: bool) -> None:
-        self._wrapper: Any = None
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        wrapper: Any = None
         self.tokenizer: Tokenizer | None = None
-        eos_ids = _eos_ids(folder / "generation_config.json") or _eos_ids(folder / "config.json")
+        eos_ids = eos_token_ids(folder)
         if any((folder / name).exists() for name in _VOCABULARY_FILES):
             with explained(f"cannot load the config and tokenizer in {folder}"):
-                self._wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                self.tokenizer = self._wrapper.backend_tokenizer
-                self._wrapper.backend_tokenizer.no_truncation()
-                self._wrapper.backend_tokenizer.no_padding()
-            eos_ids.append(self._wrapper.eos_token_id)
-        elif tokenizer_required:
+                wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self.tokenizer = wrapper.backend_tokenizer
+                wrapper.backend_tokenizer.no_truncation()
+                wrapper.backend_tokenizer.no_padding()
+            eos_ids.append(wrapper.eos_token_id)
+        elif settings.load_format != "dummy":
             raise StartupError(f"{folder} has no tokenizer.json")
         self.eos_token_ids: list[int] = sorted({token for token in eos_ids if token is not None})
-        self.has_chat_template = bool(self._wrapper and self._wrapper.chat_template)
+        self.defaults, self.vocabulary = read_defaults(folder), Vocabulary(folder)
+        self.chat = ChatTemplate(wrapper, settings)
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer else {}
+        self.marker_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.content in MARKERS}
+        # Decoding leaves special tokens out, but the reply's parser must see these.
+        self.special_markers = {i: marker for marker, i in self.marker_ids.items() if added[i].special}
 
-    def encode(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
         """Tokenising takes over 100 bytes a character, so a text far past `limit` is refused by its start."""
-        if self.tokenizer is None:
-            raise InvalidRequestError("prompt: this model has no tokenizer, so send token ids")
         characters = 8 * limit + _CUT_TOKENS
         while True:
             # Only the batch call lets other threads run meanwhile.
-            [encoding] = self.tokenizer.encode_batch_fast(
+            [encoding] = self._required("prompt").encode_batch_fast(
                 [text[:characters]], add_special_tokens=add_special_tokens
             )
             if characters >= len(text):
@@ -55,22 +62,21 @@ class ModelText:
                 )
             characters *= 2
 
-    def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
-        if not self.has_chat_template:
-            raise InvalidRequestError("messages: this model has no chat template, so send text")
-        for message in messages:
-            if not message["role"]:
-                raise InvalidRequestError("messages: each needs a role, such as 'user'")
-        try:
-            text = self._wrapper.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise InvalidRequestError(f"messages: the chat template refuses them: {error}") from None
-        return self.encode(text, limit, add_special_tokens=False)  # The template has put them in.
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._required("tokens").decode_batch([token_ids], skip_special_tokens=False)[0])
 
+    def offsets_in(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        [encoding] = self._required("echo").encode_batch([text], add_special_tokens=add_special_tokens)
+        return [start for start, _ in encoding.offsets]
 
-def _eos_ids(path: Path) -> list[int | None]:
-    with explained(f"cannot read {path}"):
-        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    def text_and_offsets(self, token_ids: Sequence[int]) -> tuple[str, list[int]]:
+        if not self.tokenizer:
+            return "", [0] * len(token_ids)
+        detokenizer = Detokenizer(self.tokenizer, [])
+        pieces = [*map(detokenizer.add, token_ids)]
+        return "".join(pieces) + detokenizer.flush(), [*accumulate(map(len, pieces[:-1]), initial=0)]
+
+    def _required(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{field}: this model has no tokenizer, so it knows only token ids")
+        return self.tokenizer

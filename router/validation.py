@@ -1,71 +1,111 @@
-"""Every check on a request. What passes here cannot harm a worker."""
+"""The limits on a request, and the checks on its numbers. What passes cannot harm a worker."""
 
-import secrets
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sized
+from typing import Any
+
+from pydantic_core import from_json
 
 from kvrelay.errors import InvalidRequestError
-from kvrelay.types import ModelInfo, SamplingParams
+from kvrelay.types import MAX_TOP_LOGPROBS, ModelInfo
+from kvrelay.v1 import inference_pb2 as pb
 
 MAX_REQUEST_BYTES = 16 << 20
-# Far above this, float32 can no longer rank the tokens.
-MAX_TEMPERATURE = 100
+# Each completion gets its own copy of the prompt's tokens and the grammar.
+MAX_EXPANDED_BYTES = 64 << 20
+MAX_COMPLETIONS = 2048
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKEN_IDS = 256
+MAX_BIASED_TOKENS = 4096
 MAX_SALT_CHARACTERS = 256
+MAX_GRAMMAR_CHARACTERS = 256 << 10
+MAX_SCHEMA_OBJECTS = 5000
+MAX_NESTING = 64
+
+_RANGES = {
+    "n": (1, 128),
+    # Far above this, float32 can no longer rank the tokens.
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+    "min_tokens": (0, 2**31 - 1),
+}
 
 
-def check_params(params: SamplingParams, cache_salt: str, model: ModelInfo) -> None:
-    def require(field: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise InvalidRequestError(f"{field}: must be {rule}, not {getattr(params, field)}")
-
-    require("max_tokens", params.max_tokens is None or params.max_tokens >= 1, "at least 1")
-    require("temperature", 0 <= params.temperature <= MAX_TEMPERATURE, f"from 0 to {MAX_TEMPERATURE}")
-    require("top_k", -1 <= params.top_k < 2**31, "from 1 to 2^31 - 1, or 0 or -1 for no limit")
-    require("top_p", 0 < params.top_p <= 1, "above 0 and at most 1")
-    require("min_p", 0 <= params.min_p <= 1, "from 0 to 1")
-    require("seed", params.seed is None or -(2**63) <= params.seed < 2**63, "a signed 64-bit integer")
-    stops = params.stop_strings
-    if len(stops) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stops):
-        raise InvalidRequestError(
-            f"stop: at most {MAX_STOP_STRINGS} strings, of 1 to {MAX_STOP_CHARACTERS} characters"
-        )
-    if len(params.stop_token_ids) > MAX_STOP_TOKEN_IDS:
-        raise InvalidRequestError(f"stop_token_ids: at most {MAX_STOP_TOKEN_IDS}")
-    _check_token_ids("stop_token_ids", params.stop_token_ids, model)
-    if len(cache_salt) > MAX_SALT_CHARACTERS:
-        raise InvalidRequestError(f"cache_salt: at most {MAX_SALT_CHARACTERS} characters")
+def check_ranges(params: pb.SamplingParams) -> None:
+    for field, (low, high) in _RANGES.items():
+        if not low <= (value := getattr(params, field)) <= high:
+            raise InvalidRequestError(f"{field}: must be from {low} to {high}, not {value}")
+    if params.top_p == 0:
+        raise InvalidRequestError("top_p: must be above 0")
+    if params.HasField("max_tokens") and params.max_tokens < (0 if params.echo else 1):
+        raise InvalidRequestError(f"max_tokens: must be at least 1, or 0 with echo, not {params.max_tokens}")
 
 
-def check_prompt(prompt: Sequence[int], params: SamplingParams, model: ModelInfo) -> None:
+def check_params(params: pb.SamplingParams, model: ModelInfo) -> None:
+    check_ranges(params)
+    check_count("stop", params.stop, MAX_STOP_STRINGS, "strings")
+    if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in params.stop):
+        raise InvalidRequestError(f"stop: each must have 1 to {MAX_STOP_CHARACTERS} characters")
+    check_count("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKEN_IDS, "ids")
+    check_token_ids("stop_token_ids", params.stop_token_ids, model)
+    check_count("logit_bias", params.logit_bias, MAX_BIASED_TOKENS, "tokens")
+    check_token_ids("logit_bias", params.logit_bias, model)
+    if not all(-100 <= bias <= 100 for bias in params.logit_bias.values()):
+        raise InvalidRequestError("logit_bias: each must be from -100 to 100")
+
+
+def check_length(prompt_tokens: int, params: pb.SamplingParams, model: ModelInfo) -> None:
     limit = model.max_model_len
-    if not prompt:
+    if not prompt_tokens:
         raise InvalidRequestError("prompt: must not be empty")
-    if len(prompt) >= limit:
+    if prompt_tokens >= limit:
         raise InvalidRequestError(
-            f"prompt: {len(prompt)} tokens leave no room for a reply within the limit of {limit}"
+            f"prompt: {prompt_tokens} tokens leave no room for a reply within the limit of {limit}"
         )
-    if params.max_tokens and len(prompt) + params.max_tokens > limit:
-        raise InvalidRequestError(
-            f"max_tokens: {params.max_tokens} and the prompt's {len(prompt)} tokens pass the limit of {limit}"
-        )
-    _check_token_ids("prompt", prompt, model)
+    for field in ("max_tokens", "min_tokens"):
+        if prompt_tokens + (wanted := getattr(params, field)) > limit:
+            raise InvalidRequestError(
+                f"{field}: {wanted} and the prompt's {prompt_tokens} tokens pass the limit of {limit}"
+            )
+    if params.HasField("max_tokens") and params.min_tokens > params.max_tokens:
+        raise InvalidRequestError(f"min_tokens: {params.min_tokens} is above max_tokens, {params.max_tokens}")
 
 
-def with_defaults(params: SamplingParams, prompt_tokens: int, model: ModelInfo) -> SamplingParams:
-    """Settles all that the client left open, so that every worker does the same."""
-    return replace(
-        params,
-        max_tokens=params.max_tokens or model.max_model_len - prompt_tokens,
-        # 53 bits survive any JSON reader.
-        seed=secrets.randbits(53) if params.seed is None else params.seed,
-        stop_token_ids=(*params.stop_token_ids, *(() if params.ignore_eos else model.eos_token_ids)),
-    )
+def check_count(field: str, items: Sized, limit: int, unit: str) -> None:
+    if len(items) > limit:
+        raise InvalidRequestError(f"{field}: {len(items)} {unit} pass the limit of {limit}")
 
 
-def _check_token_ids(field: str, token_ids: Sequence[int], model: ModelInfo) -> None:
-    for token_id in token_ids:
+def check_token_ids(field: str, token_ids: Collection[int], model: ModelInfo) -> None:
+    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token_id < model.vocab_size:
             raise InvalidRequestError(f"{field}: token id {token_id} is outside 0 to {model.vocab_size - 1}")
+
+
+def json_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        cause = f"nested beyond the limit of {MAX_NESTING}" if "recursion" in str(error) else error
+        raise InvalidRequestError(f"{field}: not usable as JSON: {cause}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{field}: must be a JSON object")
+    if any(depth > MAX_NESTING for depth, _ in containers(value)):
+        raise InvalidRequestError(f"{field}: nested beyond the limit of {MAX_NESTING}")
+    return value
+
+
+def containers(value: object, depth: int = 1) -> Iterator[tuple[int, object]]:
+    """Each object and array in a JSON value, with its depth."""
+    if isinstance(value, dict | list):
+        yield depth, value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers(item, depth + 1)

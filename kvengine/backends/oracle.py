@@ -6,9 +6,7 @@ Its sums depend on the batch's shape, so it does not keep the same-tokens promis
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -123,9 +121,6 @@ class TorchBackend:
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
-
-    def mask(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
-        logits[row, ~torch.from_numpy(allowed)] = -torch.inf
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]

@@ -72,6 +72,11 @@ class ModelSpec:
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
 
+    @property
+    def parameters_per_step(self) -> int:
+        """A step only looks rows up in the embedding, unless that is also the head."""
+        return self.parameters - (0 if self.tied_embeddings else self.vocab_size * self.hidden_size)
+
 
 def read_config(folder: Path) -> Any:
     with explained(f"cannot read {folder / 'config.json'}"):

@@ -1,20 +1,18 @@
 """What all runners do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import islice
 from typing import ClassVar, Generic
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvengine.backends.base import Array, KvStore
-from kvengine.plan import Chunk, Draw, Plan, Sampled
+from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled
+from kvengine.steering import Edit
 from kvrelay.blocks import KvRegion
+from kvrelay.vocabulary import GrammarError
 
-# For some rows of logits, the tokens that may be picked.
-Masks = Mapping[int, NDArray[np.bool_]]
 # Waits for a step to end. Any thread may call it.
 Pending = Callable[[], Sampled]
 
@@ -26,10 +24,10 @@ class Runner(ABC, Generic[Array]):
 
     @abstractmethod
     def forward(self, plan: Plan) -> Array:
-        """Stores the plan's KV and returns a row of logits for each of its draws."""
+        """Stores the plan's KV and returns a row of logits for each draw, then for each scored token."""
 
     @abstractmethod
-    def sample(self, plan: Plan, logits: Array, masks: Masks | None = None) -> Pending: ...
+    def sample(self, plan: Plan, logits: Array) -> Pending: ...
 
     def launch(self, plan: Plan) -> Pending:
         return self.sample(plan, self.forward(plan))
@@ -37,7 +35,7 @@ class Runner(ABC, Generic[Array]):
     def warm_up(self) -> None:
         """Runs every kernel once, so that no request waits for the compiler."""
         for token_ids in ([0], [0, 0]):
-            self.launch([Chunk("warm-up", 0, token_ids, [0, 0], (Draw(0, 0, 1, 0, 0),))])()
+            self.launch([Chunk("warm-up", 0, token_ids, [0, 0], (GREEDY,))])()
         region = KvRegion(range(1), range(1), range(1))
         data = self.cache.device.host_buffer(self.cache.geometry.wire_bytes(region), torch.uint8)
         self.cache.gather([0], region, data).synchronize()
@@ -48,7 +46,24 @@ def draws_of(plan: Plan) -> list[Draw]:
     return [draw for chunk in plan for draw in chunk.draws]
 
 
-def by_chunk(plan: Plan, per_draw: list[int]) -> Sampled:
+def edits_of(plan: Plan, last_tokens: Callable[[], dict[str, int]]) -> tuple[dict[int, Edit], dict[str, str]]:
+    """The edits by row of logits, and the grammars' failures by key.
+
+    `last_tokens` may wait for the step before. That costs nothing, since this step's forward pass is queued.
+    """
+    edits, rejections, row = {}, {}, 0
+    for chunk in plan:
+        if chunk.steer:
+            unknown = [last_tokens()[chunk.key]] if chunk.token_ids is None else []
+            try:
+                edits[row] = chunk.steer.steering.edit_after(chunk.steer.new_token_ids + unknown)
+            except GrammarError as error:
+                rejections[chunk.key] = str(error)
+        row += len(chunk.draws)
+    return edits, rejections
+
+
+def by_chunk(plan: Plan, per_draw: list[int]) -> list[list[int]]:
     values = iter(per_draw)
     return [list(islice(values, len(chunk.draws))) for chunk in plan]
 

@@ -6,20 +6,23 @@ on the device. So a step can be launched before the last one's tokens have been 
 
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.backends.gpu.cache import PagedCache, StepInputs
 from kvengine.batch import Batch, Indices
 from kvengine.models.decoder import Decoder
-from kvengine.plan import Chunk, Draw, Plan, Sampled
-from kvengine.runners.base import Masks, Pending, Runner, by_chunk, draws_of, last_by_key
+from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled
+from kvengine.runners.base import Pending, Runner, by_chunk, draws_of, edits_of, last_by_key
+from kvengine.runners.logits import edited_rows, start_scoring, upload
 from kvengine.runners.staging import Staging
 from kvengine.scheduler import Limits
+from kvengine.steering import Edit
 from kvrelay.blocks import blocks_for
 
 
@@ -42,9 +45,10 @@ class DeviceRunner(Runner[Tensor]):
         # Sequences can share blocks, so together their tables may be longer than the pool.
         tables = sequences * (blocks_for(max(model.spec.max_positions, tokens), limits.block_size) + 1)
         self._inputs = Staging(self._device, torch.int32, [tokens] * 4 + [4 * tokens] * 2 + [tables])
-        self._draws = Staging(self._device, torch.float32, [tokens * len(Draw._fields)])
+        self._draws = Staging(self._device, torch.float32, [tokens * len(Draw._fields)] * 2)
         self._sampled = torch.zeros(tokens, dtype=torch.int32, device=self._device.torch)
         self._sampled_rows: dict[str, int] = {}  # As token ids: -1 is row 0, -2 row 1, and so on.
+        self._last_tokens: Callable[[], dict[str, int]] = dict
         self._buckets = bucket_sizes(sequences)
         self._graphs: dict[int, Callable[[], None]] = {}
         self._graph_logits = torch.empty(
@@ -61,34 +65,48 @@ class DeviceRunner(Runner[Tensor]):
                 return self._graph_logits[: len(plan)]
             return self._compute(self._stage(batch, 0))
 
-    def sample(self, plan: Plan, logits: Tensor, masks: Masks | None = None) -> Pending:
-        draws = draws_of(plan)
+    def sample(self, plan: Plan, logits: Tensor) -> Pending:
+        draws = np.array(draws_of(plan)).reshape(-1, len(Draw._fields))
         self._sampled_rows = last_by_key(plan, list(range(-1, -1 - len(draws), -1)))
+        edits, rejections = edits_of(plan, self._last_tokens)
         with self._device.current():
-            for row, allowed in (masks or {}).items():
-                logits[row].masked_fill_(self._device.upload(torch.from_numpy(~allowed)), -torch.inf)
-            [staged] = self._draws.upload(np.array(draws).reshape(-1, len(Draw._fields)))
-            self._backend.sample(logits, staged, self._sampled)
-            tokens = self._sampled[: len(draws)].to("cpu", non_blocking=True, copy=True)
+            drawn = self._draw(logits, draws, edits)
+            tokens = drawn.to("cpu", non_blocking=True, copy=True)
+            scores = start_scoring(plan, logits, drawn, self._device)
             done = self._device.mark()
 
-        def wait() -> Sampled:
+        def read_tokens() -> list[int]:
             done.synchronize()
-            return by_chunk(plan, tokens.tolist())
+            return tokens.tolist()
 
-        return wait
+        self._last_tokens = cache(lambda: last_by_key(plan, read_tokens()))
+        return lambda: Sampled(by_chunk(plan, read_tokens()), scores(), rejections)
 
     def warm_up(self) -> None:
         """Also captures a graph for each bucket, largest first so that the others reuse its memory."""
         super().warm_up()
         with self._device.current():
+            # Edited rows are float32, which is another variant of the kernel.
+            draws = torch.zeros(1, len(Draw._fields), device=self._device.torch)
+            self._backend.sample(torch.zeros_like(self._graph_logits[:1].float()), draws, self._sampled)
             for size in reversed(self._buckets):
-                one = Batch.of(
-                    [Chunk("capture", 0, [0], [0], (Draw(0, 0, 1, 0, 0),))], self._limits.block_size, {}
-                )
+                one = Batch.of([Chunk("capture", 0, [0], [0], (GREEDY,))], self._limits.block_size, {})
                 self._graphs[size] = self._device.capture(
                     partial(self._compute_bucket, self._stage(one, size - 1))
                 )
+
+    def _draw(self, logits: Tensor, draws: NDArray[np.float64], edits: dict[int, Edit]) -> Tensor:
+        """Edited rows get a launch of their own, so that no row's result depends on its neighbours."""
+        rows = list(edits)
+        edited_draws = draws[rows]
+        draws[rows] = GREEDY  # The cheapest, as these results are replaced.
+        staged, staged_edited = self._draws.upload(draws, edited_draws)
+        self._backend.sample(logits[: len(draws)], staged, self._sampled)
+        if edits:
+            tokens = torch.empty_like(self._sampled[: len(rows)])
+            self._backend.sample(edited_rows(logits, edits, self._device), staged_edited, tokens)
+            self._sampled[upload(self._device, rows)] = tokens
+        return self._sampled[: len(draws)]
 
     def _stage(self, batch: Batch, padding: int) -> StepInputs:
         """A padding row stores no KV and has an empty attention tile."""

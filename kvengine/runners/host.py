@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvengine.backends.base import Array, Backend, Cache
 from kvengine.batch import Batch, Indices
+from kvengine.device import CPU
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import ModelSpec
-from kvengine.plan import Draw, Plan
-from kvengine.runners.base import Masks, Pending, Runner, by_chunk, draws_of, last_by_key
+from kvengine.plan import Draw, Plan, Sampled
+from kvengine.runners.base import Pending, Runner, by_chunk, draws_of, edits_of, last_by_key
+from kvengine.runners.logits import edited_rows, start_scoring
 from kvengine.scheduler import Limits
 
 
@@ -31,9 +31,7 @@ class HostBackend(Backend[Array], Protocol[Array]):
 
     def indices(self, values: Indices) -> Array: ...
 
-    def mask(self, logits: Array, row: int, allowed: NDArray[np.bool_]) -> None: ...
-
-    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]: ...
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]: ...
 
 
 class HostRunner(Runner[Array]):
@@ -56,9 +54,13 @@ class HostRunner(Runner[Array]):
         self.cache.begin_step(batch)
         return self._model.forward(indices(batch.token_ids), indices(batch.logit_rows), self.cache)
 
-    def sample(self, plan: Plan, logits: Array, masks: Masks | None = None) -> Pending:
-        for row, allowed in (masks or {}).items():
-            self._backend.mask(logits, row, allowed)
-        tokens = self._backend.sample(logits, draws_of(plan))
+    def sample(self, plan: Plan, logits: Array) -> Pending:
+        draws, table = draws_of(plan), torch.as_tensor(logits)
+        edits, rejections = edits_of(plan, lambda: self._last_sampled)
+        edited = table[: len(draws)]
+        if edits:  # A copy, since scores come from the model's own logits.
+            edited = edited.index_put((torch.tensor(list(edits)),), edited_rows(table, edits, CPU))
+        tokens = self._backend.sample(edited, draws)
         self._last_sampled = last_by_key(plan, tokens)
-        return lambda: by_chunk(plan, tokens)
+        scores = start_scoring(plan, table, torch.tensor(tokens), CPU)
+        return lambda: Sampled(by_chunk(plan, tokens), scores(), rejections)

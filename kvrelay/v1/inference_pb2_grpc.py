@@ -28,9 +28,11 @@ if _version_not_supported:
 class InferenceServiceStub(object):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     def __init__(self, channel):
@@ -49,6 +51,16 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Tokenize',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Detokenize',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/GetModelInfo',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -64,9 +76,11 @@ class InferenceServiceStub(object):
 class InferenceServiceServicer(object):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     def Generate(self, request, context):
@@ -76,6 +90,18 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,6 +132,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateStreamRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -127,9 +163,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 class InferenceService(object):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     @staticmethod
@@ -176,6 +214,60 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/GenerateStream',
             kvrelay_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Tokenize',
+            kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Detokenize',
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

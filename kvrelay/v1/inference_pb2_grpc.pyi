@@ -29,9 +29,11 @@ GRPC_VERSION: str
 class InferenceServiceStub:
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     @_typing.overload
@@ -40,6 +42,8 @@ class InferenceServiceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
 
@@ -47,23 +51,29 @@ class InferenceServiceStub:
 class InferenceServiceAsyncStub(InferenceServiceStub):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
+    Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
 
-    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; NOT_FOUND for
-    another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there is no worker
-    or the request's worker was lost.
+    Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
+
+    Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
+    is no worker or the request's worker was lost.
     """
 
     @_abc_1.abstractmethod
@@ -79,6 +89,20 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateStreamRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _inference_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]: ...
 
     @_abc_1.abstractmethod
     def GetModelInfo(

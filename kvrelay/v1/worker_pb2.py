@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"6\n\rAttachRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\x7f\n\x0e\x41ttachResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.WorkerLoad\x12!\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\xad\x03\n\x07\x43ommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x06submit\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Command.SubmitH\x00\x12.\n\x07receive\x18\x03 \x01(\x0b\x32\x1b.kvrelay.v1.Command.ReceiveH\x00\x12,\n\x06resume\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.Command.ResumeH\x00\x12.\n\x07release\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.Command.ReleaseH\x00\x1a\x46\n\x06Submit\x12*\n\x08sequence\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.SequenceSpec\x12\x10\n\x08hand_off\x18\x02 \x01(\x08\x1a\x61\n\x07Receive\x12*\n\x08sequence\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.SequenceSpec\x12\x16\n\x0esource_address\x18\x02 \x01(\t\x12\x12\n\nsource_key\x18\x03 \x01(\t\x1a\x1b\n\x06Resume\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x1a\t\n\x07ReleaseB\x06\n\x04kind\"\x8a\x01\n\x0cSequenceSpec\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12,\n\x08sampling\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.SamplingParams\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x12\n\ncache_salt\x18\x05 \x01(\t\"\xf8\x02\n\x05\x45vent\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Event.AcceptedH\x00\x12.\n\x08\x61\x64mitted\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.Event.AdmittedH\x00\x12*\n\x06tokens\x18\x04 \x01(\x0b\x32\x18.kvrelay.v1.Event.TokensH\x00\x12,\n\x07\x61rrived\x18\x05 \x01(\x0b\x32\x19.kvrelay.v1.Event.ArrivedH\x00\x12,\n\x07\x64ropped\x18\x06 \x01(\x0b\x32\x19.kvrelay.v1.Event.DroppedH\x00\x1a\n\n\x08\x41\x63\x63\x65pted\x1a!\n\x08\x41\x64mitted\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x1a-\n\x06Tokens\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x1a\t\n\x07\x41rrived\x1a\t\n\x07\x44roppedB\x06\n\x04kind\"\xdf\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\r\n\x05kv_id\x18\x04 \x01(\t\x12\x37\n\tkv_traits\x18\x05 \x03(\x0b\x32$.kvrelay.v1.WorkerInfo.KvTraitsEntry\x12\x13\n\x0bnumerics_id\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x1b\n\x13max_sequence_tokens\x18\x08 \x01(\x05\x12\x12\n\nblock_size\x18\t \x01(\x05\x12\x17\n\x0fkv_blocks_total\x18\n \x01(\x05\x12\x15\n\rmax_sequences\x18\x0b \x01(\x05\x12\x17\n\x0fmax_step_tokens\x18\x0c \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\r \x01(\t\x1a/\n\rKvTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xae\x02\n\nWorkerLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\x03 \x01(\x05\x12\x17\n\x0fkv_blocks_spare\x18\x04 \x01(\x05\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x05 \x01(\x03\x12\x1e\n\x16prompt_tokens_computed\x18\x06 \x01(\x03\x12\x18\n\x10tokens_generated\x18\x07 \x01(\x03\x12\x15\n\rkv_bytes_sent\x18\x08 \x01(\x03\x12\x19\n\x11kv_bytes_received\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x1e\n\x16kv_transport_fallbacks\x18\x0b \x01(\x03\x12\x14\n\x0ckv_transport\x18\x0c \x01(\t2T\n\rWorkerService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x42@\n\rio.kvrelay.v1B\x0bWorkerProtoP\x01Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\"6\n\rAttachRequest\x12%\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x13.kvrelay.v1.Command\"\x7f\n\x0e\x41ttachResponse\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.WorkerInfo\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.kvrelay.v1.WorkerLoad\x12!\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x11.kvrelay.v1.Event\"\xad\x03\n\x07\x43ommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x06submit\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Command.SubmitH\x00\x12.\n\x07receive\x18\x03 \x01(\x0b\x32\x1b.kvrelay.v1.Command.ReceiveH\x00\x12,\n\x06resume\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.Command.ResumeH\x00\x12.\n\x07release\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.Command.ReleaseH\x00\x1a\x46\n\x06Submit\x12*\n\x08sequence\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.SequenceSpec\x12\x10\n\x08hand_off\x18\x02 \x01(\x08\x1a\x61\n\x07Receive\x12*\n\x08sequence\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.SequenceSpec\x12\x16\n\x0esource_address\x18\x02 \x01(\t\x12\x12\n\nsource_key\x18\x03 \x01(\t\x1a\x1b\n\x06Resume\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x1a\t\n\x07ReleaseB\x06\n\x04kind\"\xc3\x01\n\x0cSequenceSpec\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x14\n\x0cscore_prompt\x18\x06 \x01(\x08\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\"\x8b\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x12\n\nmin_tokens\x18\x08 \x01(\x05\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x37\n\nlogit_bias\x18\x0c \x03(\x0b\x32#.kvrelay.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\r \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"?\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x91\x04\n\x05\x45vent\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.Event.AcceptedH\x00\x12.\n\x08\x61\x64mitted\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.Event.AdmittedH\x00\x12*\n\x06tokens\x18\x04 \x01(\x0b\x32\x18.kvrelay.v1.Event.TokensH\x00\x12,\n\x07\x61rrived\x18\x05 \x01(\x0b\x32\x19.kvrelay.v1.Event.ArrivedH\x00\x12,\n\x07\x64ropped\x18\x06 \x01(\x0b\x32\x19.kvrelay.v1.Event.DroppedH\x00\x12.\n\x08rejected\x18\x07 \x01(\x0b\x32\x1a.kvrelay.v1.Event.RejectedH\x00\x1a\n\n\x08\x41\x63\x63\x65pted\x1a!\n\x08\x41\x64mitted\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x1az\n\x06Tokens\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12!\n\x06scores\x18\x03 \x03(\x0b\x32\x11.kvrelay.v1.Score\x12(\n\rprompt_scores\x18\x04 \x03(\x0b\x32\x11.kvrelay.v1.Score\x1a\t\n\x07\x41rrived\x1a\t\n\x07\x44ropped\x1a\x1a\n\x08Rejected\x12\x0e\n\x06reason\x18\x01 \x01(\tB\x06\n\x04kind\"\xdf\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\r\n\x05kv_id\x18\x04 \x01(\t\x12\x37\n\tkv_traits\x18\x05 \x03(\x0b\x32$.kvrelay.v1.WorkerInfo.KvTraitsEntry\x12\x13\n\x0bnumerics_id\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x1b\n\x13max_sequence_tokens\x18\x08 \x01(\x05\x12\x12\n\nblock_size\x18\t \x01(\x05\x12\x17\n\x0fkv_blocks_total\x18\n \x01(\x05\x12\x15\n\rmax_sequences\x18\x0b \x01(\x05\x12\x17\n\x0fmax_step_tokens\x18\x0c \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\r \x01(\t\x1a/\n\rKvTraitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xde\x03\n\nWorkerLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\x03 \x01(\x05\x12\x17\n\x0fkv_blocks_spare\x18\x04 \x01(\x05\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x05 \x01(\x03\x12\x1e\n\x16prompt_tokens_computed\x18\x06 \x01(\x03\x12\x18\n\x10tokens_generated\x18\x07 \x01(\x03\x12\x15\n\rkv_bytes_sent\x18\x08 \x01(\x03\x12\x19\n\x11kv_bytes_received\x18\t \x01(\x03\x12\x13\n\x0bpreemptions\x18\n \x01(\x03\x12\x1e\n\x16kv_transport_fallbacks\x18\x0b \x01(\x03\x12\x14\n\x0ckv_transport\x18\x0c \x01(\t\x12\r\n\x05steps\x18\r \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x0e \x01(\x01\x12\x13\n\x0butilization\x18\x0f \x01(\x01\x12\"\n\x1a\x62\x61ndwidth_bytes_per_second\x18\x10 \x01(\x01\x12\x12\n\nbatch_size\x18\x11 \x01(\x01\x12\x1c\n\x14prompt_tokens_cached\x18\x12 \x01(\x03\x12\x1e\n\x16prompt_tokens_received\x18\x13 \x01(\x03\x32T\n\rWorkerService\x12\x43\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse(\x01\x30\x01\x42@\n\rio.kvrelay.v1B\x0bWorkerProtoP\x01Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,42 +32,52 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.worker_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\rio.kvrelay.v1B\013WorkerProtoP\001Z kvrelay/gen/kvrelay/v1;kvrelayv1'
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_WORKERINFO_KVTRAITSENTRY']._loaded_options = None
   _globals['_WORKERINFO_KVTRAITSENTRY']._serialized_options = b'8\001'
-  _globals['_ATTACHREQUEST']._serialized_start=67
-  _globals['_ATTACHREQUEST']._serialized_end=121
-  _globals['_ATTACHRESPONSE']._serialized_start=123
-  _globals['_ATTACHRESPONSE']._serialized_end=250
-  _globals['_COMMAND']._serialized_start=253
-  _globals['_COMMAND']._serialized_end=682
-  _globals['_COMMAND_SUBMIT']._serialized_start=465
-  _globals['_COMMAND_SUBMIT']._serialized_end=535
-  _globals['_COMMAND_RECEIVE']._serialized_start=537
-  _globals['_COMMAND_RECEIVE']._serialized_end=634
-  _globals['_COMMAND_RESUME']._serialized_start=636
-  _globals['_COMMAND_RESUME']._serialized_end=663
-  _globals['_COMMAND_RELEASE']._serialized_start=665
-  _globals['_COMMAND_RELEASE']._serialized_end=674
-  _globals['_SEQUENCESPEC']._serialized_start=685
-  _globals['_SEQUENCESPEC']._serialized_end=823
-  _globals['_EVENT']._serialized_start=826
-  _globals['_EVENT']._serialized_end=1202
-  _globals['_EVENT_ACCEPTED']._serialized_start=1080
-  _globals['_EVENT_ACCEPTED']._serialized_end=1090
-  _globals['_EVENT_ADMITTED']._serialized_start=1092
-  _globals['_EVENT_ADMITTED']._serialized_end=1125
-  _globals['_EVENT_TOKENS']._serialized_start=1127
-  _globals['_EVENT_TOKENS']._serialized_end=1172
-  _globals['_EVENT_ARRIVED']._serialized_start=1174
-  _globals['_EVENT_ARRIVED']._serialized_end=1183
-  _globals['_EVENT_DROPPED']._serialized_start=1185
-  _globals['_EVENT_DROPPED']._serialized_end=1194
-  _globals['_WORKERINFO']._serialized_start=1205
-  _globals['_WORKERINFO']._serialized_end=1556
-  _globals['_WORKERINFO_KVTRAITSENTRY']._serialized_start=1509
-  _globals['_WORKERINFO_KVTRAITSENTRY']._serialized_end=1556
-  _globals['_WORKERLOAD']._serialized_start=1559
-  _globals['_WORKERLOAD']._serialized_end=1861
-  _globals['_WORKERSERVICE']._serialized_start=1863
-  _globals['_WORKERSERVICE']._serialized_end=1947
+  _globals['_ATTACHREQUEST']._serialized_start=39
+  _globals['_ATTACHREQUEST']._serialized_end=93
+  _globals['_ATTACHRESPONSE']._serialized_start=95
+  _globals['_ATTACHRESPONSE']._serialized_end=222
+  _globals['_COMMAND']._serialized_start=225
+  _globals['_COMMAND']._serialized_end=654
+  _globals['_COMMAND_SUBMIT']._serialized_start=437
+  _globals['_COMMAND_SUBMIT']._serialized_end=507
+  _globals['_COMMAND_RECEIVE']._serialized_start=509
+  _globals['_COMMAND_RECEIVE']._serialized_end=606
+  _globals['_COMMAND_RESUME']._serialized_start=608
+  _globals['_COMMAND_RESUME']._serialized_end=635
+  _globals['_COMMAND_RELEASE']._serialized_start=637
+  _globals['_COMMAND_RELEASE']._serialized_end=646
+  _globals['_SEQUENCESPEC']._serialized_start=657
+  _globals['_SEQUENCESPEC']._serialized_end=852
+  _globals['_SAMPLING']._serialized_start=855
+  _globals['_SAMPLING']._serialized_end=1250
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1189
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1237
+  _globals['_SCORE']._serialized_start=1252
+  _globals['_SCORE']._serialized_end=1315
+  _globals['_EVENT']._serialized_start=1318
+  _globals['_EVENT']._serialized_end=1847
+  _globals['_EVENT_ACCEPTED']._serialized_start=1620
+  _globals['_EVENT_ACCEPTED']._serialized_end=1630
+  _globals['_EVENT_ADMITTED']._serialized_start=1632
+  _globals['_EVENT_ADMITTED']._serialized_end=1665
+  _globals['_EVENT_TOKENS']._serialized_start=1667
+  _globals['_EVENT_TOKENS']._serialized_end=1789
+  _globals['_EVENT_ARRIVED']._serialized_start=1791
+  _globals['_EVENT_ARRIVED']._serialized_end=1800
+  _globals['_EVENT_DROPPED']._serialized_start=1802
+  _globals['_EVENT_DROPPED']._serialized_end=1811
+  _globals['_EVENT_REJECTED']._serialized_start=1813
+  _globals['_EVENT_REJECTED']._serialized_end=1839
+  _globals['_WORKERINFO']._serialized_start=1850
+  _globals['_WORKERINFO']._serialized_end=2201
+  _globals['_WORKERINFO_KVTRAITSENTRY']._serialized_start=2154
+  _globals['_WORKERINFO_KVTRAITSENTRY']._serialized_end=2201
+  _globals['_WORKERLOAD']._serialized_start=2204
+  _globals['_WORKERLOAD']._serialized_end=2682
+  _globals['_WORKERSERVICE']._serialized_start=2684
+  _globals['_WORKERSERVICE']._serialized_end=2768
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvengine.device import Device
+from kvrelay.network import Network
 from kvrelay.v1 import transfer_pb2 as pb
 
 Offer = pb.LinkResponse.Offer
@@ -32,6 +33,7 @@ class Endpoint:
 
     device: Device
     host: str  # An address of its own, which its peers can reach.
+    network: Network
 
     @property
     def gpu(self) -> str:

@@ -118,7 +118,7 @@ class CollectiveSender(Sender):
         if is_nccl and opening.gpu == local.gpu and "NCCL_HOSTID" not in os.environ:
             raise MoveError("NCCL refuses two ranks on one GPU")
         # Left to itself, the store would listen on every interface.
-        listener = listening_socket(local.host, 0, "--kv-transport")
+        listener = listening_socket(local.host, 0, "--worker-host")
         port = listener.getsockname()[1]
         self._store = c10d.TCPStore(
             local.host,

@@ -7,8 +7,7 @@ from kvbench.gpu_check import Part, check
 from kvbench.kernels import _work
 from kvbench.shapes import model_folder
 from kvengine.models.spec import read_config, spec_of
-from kvengine.plan import Chunk
-from tests.support.models import GREEDY
+from kvengine.plan import GREEDY, Chunk
 from tests.support.processes import run
 
 

@@ -5,9 +5,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import TorchBackend
-from kvengine.plan import Chunk, Draw
-from kvrelay import SamplingParams
-from tests.support.models import TRITON, VOCABULARY, engine_for
+from kvengine.plan import Draw
+from kvengine.sampling import Sampling
 
 
 @pytest.mark.parametrize("backend", [CpuBackend, TorchBackend])
@@ -32,14 +31,14 @@ def test_the_distribution_is_that_of_transformers(backend, temperature, top_k, t
 
     count, ops = 2000, backend()
     draws = [Draw(temperature, top_k, top_p, min_p, index / count) for index in range(count)]
-    shares = np.bincount(ops.sample(ops.array(logits.repeat(count, 1)), draws), minlength=37) / count
+    shares = np.bincount(ops.sample(logits.repeat(count, 1), draws), minlength=37) / count
     np.testing.assert_allclose(shares, expected, atol=1.5 / count)
     assert not shares[expected == 0].any()
 
 
 def test_draws_are_uniform_and_depend_on_seed_choice_and_position():
     draws = [
-        Draw.at(SamplingParams(seed=seed), choice, position).uniform
+        Draw.at(Sampling(max_tokens=1, seed=seed), choice, position).uniform
         for seed in range(-10, 10)
         for choice in range(3)
         for position in range(100)
@@ -50,14 +49,5 @@ def test_draws_are_uniform_and_depend_on_seed_choice_and_position():
 
 @pytest.mark.parametrize("params", [{"temperature": 1e-45}, {"temperature": 1e300, "top_k": 1}])
 def test_extreme_values_are_greedy(params):
-    draw = Draw.at(SamplingParams(seed=0, **params), 0, 0)
-    assert CpuBackend().sample(np.array([[0, 2, 2.001, 1]], np.float32), [draw]) == [2]
-
-
-@pytest.mark.parametrize("settings", [{"kernels": "cpu"}, {"kernels": "torch"}, TRITON])
-def test_a_mask_between_forward_and_sample_limits_the_choice(tiny, settings):
-    runner = engine_for(tiny, **settings).runner
-    draws = (Draw(0, 0, 1, 0, 0), Draw(1, 0, 1, 0, 0.999))
-    plan = [Chunk("mid-prompt", 0, [1, 2], [0], ()), Chunk("two draws", 0, [3, 4, 5], [1], draws)]
-    masks = {0: np.arange(VOCABULARY) == 11, 1: np.arange(VOCABULARY) == 22}
-    assert runner.sample(plan, runner.forward(plan), masks)() == [[], [11, 22]]
+    draw = Draw.at(Sampling(max_tokens=1, seed=0, **params), 0, 0)
+    assert CpuBackend().sample(torch.tensor([[0, 2, 2.001, 1]]), [draw]) == [2]

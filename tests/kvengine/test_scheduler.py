@@ -5,21 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decode_worker import DecodeRole
+from kvengine.plan import Sampled
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
-from kvrelay import SamplingParams
 from prefill_worker import PrefillRole
 from tests.support.fake_device import FakeDevice, expected_tokens
 
 
 def sequence(key, prompt, max_tokens=4, stop=(), **more):
-    params = SamplingParams(max_tokens=max_tokens, seed=7, stop_token_ids=stop)
+    params = Sampling(max_tokens=max_tokens, seed=7, stop_token_ids=stop)
     return Sequence(key, list(prompt), len(prompt), params, **more)
 
 
 def step(scheduler):
     plan = scheduler.schedule().plan
-    scheduler.apply([[0] * len(chunk.draws) for chunk in plan])
+    scheduler.apply(Sampled([[0] * len(chunk.draws) for chunk in plan]))
     return [(chunk.key, len(chunk)) for chunk in plan]
 
 
@@ -100,7 +101,7 @@ def test_blocks_are_freed_only_when_the_step_that_uses_them_ends():
     scheduler.schedule()
     scheduler.remove("a")
     assert scheduler.pool.used == 3
-    assert scheduler.apply([[0]]) == []
+    assert scheduler.apply(Sampled([[0]])) == []
     assert scheduler.pool.used == 0
 
 
@@ -111,7 +112,7 @@ def test_blocks_are_cached_only_once_their_step_has_ended():
     scheduler.schedule()
     scheduler.add(early)
     assert scheduler.schedule().plan[0].position == 0
-    scheduler.apply([[0]])
+    scheduler.apply(Sampled([[0]]))
     scheduler.add(late)
     assert scheduler.schedule().plan[0].position == 8
 
@@ -120,7 +121,7 @@ def test_a_step_may_yield_several_tokens_and_those_after_a_stop_are_dropped():
     scheduler = Scheduler(Limits(4, 8, 8, 8), PrefillRole())
     scheduler.add(one := sequence("a", [1], stop=(9,)))
     scheduler.schedule()
-    assert scheduler.apply([[5, 9, 6]]) == [(one, [5, 9])]
+    assert scheduler.apply(Sampled([[5, 9, 6]])) == [(one, [5, 9])]
 
 
 def test_work_per_step_does_not_grow_with_the_queue():

@@ -1,7 +1,7 @@
 import pytest
 
+from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
-from kvrelay.settings import load_settings
 
 
 def test_flags_win_over_variables_which_win_over_the_file(tmp_path, monkeypatch):
@@ -26,7 +26,7 @@ def test_a_file_from_a_windows_editor_reads_as_a_clean_one(tmp_path, encoding):
         ("", "no model was given"),
         ("- a list", "must hold `name: value` lines"),
         ("model: [", "cannot read"),
-        ("model: m\nprot: 1", "prot = 1: there is no such setting"),
+        ("model: m\nprot: 1", "prot: there is no such setting"),
         ("model: m\nplacement: best", "placement = 'best': .*'strict' or 'colocated'"),
         ("model: m\nblock-size: 0", "block-size = 0: .*greater than or equal to 1"),
         ("model: m\nprefill-workers: 0\ndecode-workers: 0", "at least one worker"),

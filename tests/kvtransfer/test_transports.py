@@ -14,7 +14,7 @@ from kvbench.shapes import model_folder
 from kvbench.transports import SOURCE_SEED, local_source, make_pool
 from kvengine.device import Device
 from kvengine.models.spec import read_config, spec_of
-from kvrelay.rpc import bind, cluster_server
+from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvtransfer.carriers import shared
 from kvtransfer.carriers.base import Endpoint
@@ -23,6 +23,7 @@ from kvtransfer.transport import Transport
 from tests.support.cluster import until
 
 SETTINGS = Settings(model="smollm2-135m", port=0)
+NETWORK = Network(SETTINGS)
 TOKENS = 2000  # 46 MB: many more pieces than a link has slots, except between GPUs.
 each_transport = pytest.mark.parametrize("name", ["grpc", "gloo", "ipc"])
 
@@ -33,13 +34,13 @@ class Peer:
             self.pool = Pool(SETTINGS, spec_of(read_config(folder)), TOKENS)
         self.pool.fill(seed)
         self.server, self.source, local = (
-            cluster_server(),
+            NETWORK.server(),
             self.pool.send,
-            Endpoint(self.pool.store.device, "127.0.0.1"),
+            Endpoint(self.pool.store.device, "127.0.0.1", NETWORK),
         )
         self.transport = Transport(self.server, local, name)
         self.transport.offer(lambda *request: self.source(*request))
-        self.address = bind(self.server, "127.0.0.1", 0, "")
+        self.address = NETWORK.bind(self.server, "127.0.0.1", 0, "")
         await self.server.start()
         stack.push_async_callback(self.transport.close)
         stack.push_async_callback(self.server.stop, None)
@@ -115,8 +116,10 @@ async def test_a_source_lost_in_mid_move_fails_it_while_others_go_on(name, fate)
     files_before = set(shared._FOLDER.glob("kvrelay-*"))
     async with AsyncExitStack() as stack:
         healthy, receiver = await Peer().start(stack, "grpc", 1), await Peer().start(stack, "grpc", 2)
-        local = Endpoint(Device("cuda:1") if name == "nccl" else receiver.pool.store.device, "127.0.0.1")
-        transport = Transport(cluster_server(), local, name)
+        local = Endpoint(
+            Device("cuda:1") if name == "nccl" else receiver.pool.store.device, "127.0.0.1", NETWORK
+        )
+        transport = Transport(NETWORK.server(), local, name)
         address, pid = stack.enter_context(local_source(SETTINGS))
         pieces = transport.pull(address, Want("", "", range(11_000)))
         await anext(pieces)
@@ -170,7 +173,7 @@ async def test_bytes_cross_between_processes_after_a_cancel(name):
     pool.fill(SOURCE_SEED)
     expected = pool.digest()
     pool.fill(SOURCE_SEED + 1)
-    transport = Transport(cluster_server(), Endpoint(pool.store.device, "127.0.0.1"), name)
+    transport = Transport(NETWORK.server(), Endpoint(pool.store.device, "127.0.0.1", NETWORK), name)
     with local_source(SETTINGS) as (address, _):
         async with aclosing(transport.pull(address, Want("", "", range(pool.tokens)))) as pieces:
             await anext(pieces)

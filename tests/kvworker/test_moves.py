@@ -263,7 +263,7 @@ async def test_requests_with_one_client_id_do_not_mix(tiny):
         ]
         replies = [response.json() for response in await asyncio.gather(*posts)]
         assert [reply["choices"][0]["text"] for reply in replies] == byte_tokenizer().decode_batch(expected)
-        assert len({reply["id"] for reply in replies}) == 3
+        assert {reply["id"] for reply in replies} == {"cmpl-same"}
 
 
 async def test_cached_tokens_count_only_real_hits_under_the_same_salt(tiny):

@@ -5,19 +5,19 @@ Each link keeps its own order, as a gRPC stream does; links, steps and moves rac
 
 import random
 from collections import deque
+from dataclasses import asdict
 from itertools import product
 
 import pytest
 
 from kvctl.worker_process import ROLES
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
-from kvrelay import SamplingParams
 from kvrelay.blocks import KvGeometry
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.wire import pack_params
 from kvtransfer.move import MoveError
 from kvworker.state import WorkerState
-from router.dispatcher import Dispatcher
+from router.dispatcher import Dispatcher, Job
 from router.workers import WorkerView
 from tests.support.fake_device import FakeDevice, expected_tokens
 
@@ -29,11 +29,17 @@ class Output:
     def __init__(self, rng):
         self.prompt = rng.choices(range(2), k=rng.randint(1, LONGEST // 2))
         stop = rng.choice([(), (), (0,)])
-        self.params = SamplingParams(max_tokens=rng.randint(1, LONGEST // 2), seed=1, stop_token_ids=stop)
+        self.params = Sampling(max_tokens=rng.randint(1, LONGEST // 2), seed=1, stop_token_ids=stop)
         self.expected, self.tokens, self.disturbed = expected_tokens(self.prompt, self.params), [], False
 
-    def push(self, token_ids, cached_tokens):
-        self.tokens += token_ids
+    def admitted(self, cached_tokens):
+        pass
+
+    def kv_arrived(self):
+        pass
+
+    def push(self, tokens):
+        self.tokens += tokens.token_ids
         return len(self.tokens) >= len(self.expected)
 
     def fail(self, error):
@@ -139,16 +145,16 @@ def run(seed):
         if len(requests) < 20:
             output, dispatcher = Output(rng), rng.choice(dispatchers)
             spec = pb.SequenceSpec(
-                token_ids=output.prompt, prompt_length=len(output.prompt), sampling=pack_params(output.params)
+                token_ids=output.prompt, prompt_length=len(output.prompt), sampling=asdict(output.params)
             )
-            dispatcher.submit(str(len(requests)), spec, output)
+            dispatcher.submit([Job(str(len(requests)), spec, output)])
             requests.append((output, dispatcher))
         elif not busy():
             break
         if rng.random() < 0.05:
             output, dispatcher = requests[index := rng.randrange(len(requests))]
             output.disturbed = True
-            dispatcher.cancel(str(index))
+            dispatcher.cancel([str(index)])
         if rng.random() < 0.02:
             rng.choice(links).cut_and_restore()
         for action in rng.choices(actions, speeds, k=100):

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from kvrelay import InvalidRequestError
+from kvrelay.settings import Settings
 from router.detokenize import Detokenizer, StopStrings
 from router.text import ModelText
-from tests.support.models import BOS, EOS, byte_tokenizer
+from tests.support.models import EOS, byte_tokenizer
 
+SETTINGS = Settings(model="tiny")
 BYTES = byte_tokenizer()
 
 
@@ -76,27 +78,18 @@ def test_text_ends_before_the_stop_string_however_it_is_cut(pieces, stop):
     assert sent + stops.flush() == "".join(pieces).partition(stop)[0]
 
 
-def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
-    text = ModelText(tiny, tokenizer_required=True)
-    assert text.encode("hi", 99) == [BOS, *byte_ids("hi")]
-    assert text.encode_chat([{"role": "user", "content": "hi"}], 99) == [
-        BOS,
-        *byte_ids("[user]hi[assistant]"),
-    ]
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_every_eos_id_of_the_generation_config_counts(tiny, tmp_path, encoding):
     folder = shutil.copytree(tiny, tmp_path / "copy")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 9]}), encoding)
-    assert ModelText(folder, tokenizer_required=True).eos_token_ids == [3, 9, EOS]
+    assert ModelText(folder, SETTINGS).eos_token_ids == [3, 9, EOS]
 
 
 def test_a_text_far_past_the_limit_is_refused_by_its_start_and_a_dense_one_is_not(tiny):
-    text = ModelText(tiny, tokenizer_required=True)
+    text = ModelText(tiny, SETTINGS)
     with pytest.raises(
         InvalidRequestError, match=r"first 1056 characters are 1057 tokens, past the limit of 100"
     ):
-        text.encode("x" * 15_000_000, 100)
+        text.encode("x" * 15_000_000, 100, add_special_tokens=True)
     text.tokenizer.add_tokens(["y" * 50])
-    assert len(text.encode("y" * 50 * 90, 100)) == 91
+    assert len(text.encode("y" * 50 * 90, 100, add_special_tokens=True)) == 91

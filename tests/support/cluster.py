@@ -11,8 +11,9 @@ import httpx
 
 from kvctl.worker_process import ROLES
 from kvrelay import AsyncClient, SamplingParams
-from kvrelay.rpc import cluster_server
+from kvrelay.network import Network
 from kvrelay.settings import Settings
+from kvrelay.tracing import Tracing
 from kvtransfer.carriers.base import Endpoint
 from kvtransfer.transport import Transport
 from kvworker.worker import Worker
@@ -72,13 +73,14 @@ class Steps:
 
 
 class Node:
-    def __init__(self, role, engine, transport):
-        self.engine, self.steps, self.server = engine, Steps(engine.runner), cluster_server()
+    def __init__(self, role, engine, transport, settings):
+        network = Network(settings)
+        self.engine, self.steps, self.server = engine, Steps(engine.runner), network.server()
         self.transport = TamperedTransport(
-            self.server, Endpoint(engine.hardware.device, "127.0.0.1"), transport
+            self.server, Endpoint(engine.hardware.device, "127.0.0.1", network), transport
         )
-        self.worker = Worker(engine, ROLES[role], self.server, self.transport)
-        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.worker = Worker(engine, ROLES[role], self.server, self.transport, Tracing(role, None))
+        self.address = network.bind(self.server, "127.0.0.1", 0, "")
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
 
 
@@ -88,27 +90,32 @@ class Cluster:
         self._folder, self._stack = folder, stack
 
     async def add_worker(self, role, *, folder=None, overlap=False, transport="grpc", **settings):
-        node = Node(role, engine_for(folder or self._folder, **settings), transport)
+        node = Node(
+            role,
+            engine_for(folder or self._folder, **settings),
+            transport,
+            Settings(model="tiny", **settings),
+        )
         node.engine.runner.overlaps |= overlap
         await node.server.start()
         self._stack.push_async_callback(node.transport.close)
         self._stack.push_async_callback(node.server.stop, None)
-        self._run(node.worker.run_steps())
+        self._run(node.worker.run())
         self._stack.callback(node.steps.release)
         self.nodes.append(node)
         return node
 
     async def add_router(self, **settings):
         """Returns a gRPC client and an HTTP client for it."""
-        settings = Settings(model="tiny", port=0, grpc_port=0, **settings)
-        router = Router(settings, ModelText(self._folder, tokenizer_required=False))
+        settings = Settings(model="tiny", port=0, grpc_port=0, load_format="dummy", **settings)
+        router = Router(settings, ModelText(self._folder, settings))
         doors = Doors(router, settings)
         self._run(doors.serve())
         router.links.connect([node.address for node in self.nodes])
         self._stack.callback(router.links.connect, [])
         await doors.wait_for_workers(len(self.nodes))
         self.routers.append(router)
-        self.address = doors.grpc_address
+        self.address, self.url = doors.grpc_address, doors.http_url
         http = httpx.AsyncClient(base_url=doors.http_url, timeout=60, trust_env=False)
         return [await self._stack.enter_async_context(client) for client in (AsyncClient(self.address), http)]
 
@@ -144,12 +151,12 @@ async def empty_cluster(folder):
 
 
 @asynccontextmanager
-async def split_cluster(folder, *, placement="strict", prefill=None, decode=None, **settings):
+async def split_cluster(folder, *, placement="strict", prefill=None, decode=None, router=None, **settings):
     """One worker of each role. It must be clean at the end."""
     async with empty_cluster(folder) as cluster:
         cluster.prefill = await cluster.add_worker("prefill", **settings | (prefill or {}))
         cluster.decode = await cluster.add_worker("decode", **settings | (decode or {}))
-        cluster.client, cluster.http = await cluster.add_router(placement=placement)
+        cluster.client, cluster.http = await cluster.add_router(placement=placement, **router or {})
         yield cluster
         await cluster.clean()
 

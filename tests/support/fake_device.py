@@ -1,6 +1,6 @@
 """Stands in for a runner with plain Python, and fails if a step reads KV that is not its own."""
 
-from kvengine.plan import Draw
+from kvengine.plan import Draw, Sampled
 
 VOCABULARY = 5
 
@@ -34,7 +34,7 @@ class FakeDevice:
     def run(self, plan):
         sampled = [self._run_chunk(chunk) for chunk in plan]
         self._last_sampled = {chunk.key: new[-1] for chunk, new in zip(plan, sampled, strict=True) if new}
-        return sampled
+        return Sampled(sampled)
 
     def _run_chunk(self, chunk):
         stored = self.read(chunk.blocks, range(chunk.position))

@@ -5,9 +5,8 @@ import random
 import numpy as np
 import torch
 
-from kvengine.plan import Chunk
+from kvengine.plan import GREEDY, Chunk
 from kvrelay.blocks import KvRegion
-from tests.support.models import GREEDY
 
 
 def read_kv(store, blocks, region):

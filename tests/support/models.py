@@ -9,13 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from kvengine.cores import Cores
 from kvengine.engine import build_engine
 from kvengine.hardware import Share
-from kvengine.plan import Draw
 from kvrelay.settings import Settings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 256, 257
 VOCABULARY = 261
-GREEDY = Draw(0, 0, 1, 0, 0)
 HAS_GPU = torch.cuda.is_available()
 # The Triton back end: on a GPU if there is one, otherwise in Triton's interpreter.
 TRITON = {"kernels": "triton", "device": "auto", "max_num_seqs": 4, "max_num_batched_tokens": 256}

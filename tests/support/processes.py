@@ -41,11 +41,11 @@ def serving(model, *flags, command=KVRELAY, **popen):
     arguments = [*command, "serve", model, *FREE_PORTS, "--device", "cpu", *flags]
     with subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
-            url, address = re.search(r"at (\S+) and grpc://(\S+)", process.stdout.readline()).groups()
+            url, address = re.search(r"at (\S+) and grpcs?://(\S+)", process.stdout.readline()).groups()
             children = psutil.Process(process.pid).children(recursive=True)
             with Client(address) as client, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
                 yield SimpleNamespace(
-                    process=process, children=children, address=address, client=client, http=http
+                    process=process, url=url, children=children, address=address, client=client, http=http
                 )
         finally:
             process.terminate()

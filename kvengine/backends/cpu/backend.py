@@ -192,10 +192,7 @@ class CpuBackend:
         self._silu_multiply(gate_up, out)
         return out
 
-    def mask(self, logits: Array, row: int, allowed: NDArray[np.bool_]) -> None:
-        logits[row, ~allowed] = -np.inf
-
-    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         out = np.empty(len(draws), np.int64)
-        self._sample(logits, np.array(draws, np.float64).reshape(-1, len(Draw._fields)), out)
+        self._sample(logits.numpy(), np.array(draws, np.float64).reshape(-1, len(Draw._fields)), out)
         return list(out.tolist())

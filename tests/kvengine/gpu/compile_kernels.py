@@ -17,9 +17,11 @@ from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.device import Device
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import read_config, spec_of
-from kvengine.plan import Chunk, Draw
+from kvengine.plan import Chunk, Draw, Steer
 from kvengine.runners.device import DeviceRunner
+from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
+from kvengine.steering import Steering
 from kvrelay.blocks import KvRegion
 
 
@@ -51,9 +53,10 @@ def main(shape, capability):
         )
         runner.warm_up()
         serving, draws = True, (Draw(1, 0, 1, 0, 0),)
+        steer = Steer(Steering(Sampling(max_tokens=9, min_tokens=2, seed=0), [], spec.vocab_size, None), [])
         for decodes, prompt in [(0, 16), (1, 333), (3, 2), (17, 64), (200, 1000)]:
             plan = [Chunk("", 5, [0], [0], draws)] * decodes + [
-                Chunk("", 0, [0] * prompt, list(range(64)), draws)
+                Chunk("", 0, [0] * prompt, list(range(64)), draws, steer)
             ]
             runner.launch(plan)
             runner._sampled.zero_()

@@ -5,14 +5,13 @@ import pytest
 import torch
 
 from kvengine.device import CPU
-from kvengine.plan import Chunk, Draw
+from kvengine.plan import GREEDY, Chunk, Draw
 from kvengine.runners.device import bucket_sizes
 from kvrelay.errors import StartupError
-from tests.support.cluster import seeded, split_cluster, tokens_of, undisturbed
+from tests.support.cluster import empty_cluster, seeded, split_cluster, tokens_of, undisturbed
 from tests.support.kv import poison, read_kv, run_in_chunks
 from tests.support.models import (
     ARCHITECTURES,
-    GREEDY,
     HAS_GPU,
     TRITON,
     engine_for,
@@ -80,13 +79,27 @@ def test_steps_launched_before_any_token_is_read_give_the_oracles_tokens(tiny):
 
 async def test_a_split_cluster_gives_the_oracles_tokens(tiny):
     samplers = [{"temperature": 0}, {}, {"top_k": 5, "stop_token_ids": range(60)}]
+    samplers += [{"regex": "[a-f]{3}!", "presence_penalty": 2}, {"repetition_penalty": 9, "temperature": 0}]
     requests = [
-        (random_prompt(length), seeded(6, **more)) for length, more in zip((1, 17, 40), samplers, strict=True)
+        (random_prompt(length), seeded(6, **more))
+        for length, more in zip((1, 17, 40, 3, 9), samplers, strict=True)
     ]
     expected = await undisturbed(tiny, requests, kernels="torch", **EXACT)
     async with split_cluster(tiny, **TRITON | EXACT | {"max_num_batched_tokens": 24}) as cluster:
         assert await tokens_of(cluster.client, requests) == expected
         assert cluster.decode.scheduler.prompt_tokens_computed == 0
+
+
+async def test_scores_are_the_oracles(tiny):
+    prompt, params, scores = random_prompt(7), seeded(3, logprobs=2, echo=True, frequency_penalty=1), []
+    for settings in (TRITON, {"kernels": "torch"}):
+        async with empty_cluster(tiny) as cluster:
+            await cluster.add_worker("prefill", **settings | EXACT)
+            reply = await (await cluster.add_router())[0].generate(prompt, params)
+        entries = reply.prompt_logprobs[1:] + reply.logprobs
+        scores.append([(one.token_id, one.logprob) for entry in entries for one in (entry, *entry.top)])
+    assert len(scores[0]) == 27
+    np.testing.assert_allclose(*scores, atol=1e-3)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="it pretends to have one")

@@ -5,7 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvengine.plan import Chunk, Draw
+from kvengine.plan import Chunk, Draw, Steer
+from kvengine.sampling import Sampling
+from kvengine.steering import Steering
 from tests.support.kv import run_in_chunks
 from tests.support.models import HAS_GPU, TRITON, engine_for, random_prompt, save_tiny_model
 
@@ -47,13 +49,16 @@ def test_deterministic_bits_depend_on_neither_batch_nor_phase(folder):
 
 
 def test_a_launch_never_waits_for_the_device(folder):
-    runner, draws = engine_for(folder, **SETTINGS).runner, (Draw(1, 5, 0.9, 0, 0.5),)
+    engine = engine_for(folder, **SETTINGS)
+    runner, draws = engine.runner, (Draw(1, 5, 0.9, 0, 0.5),)
+    params = Sampling(max_tokens=9, min_tokens=2, seed=0, repetition_penalty=2)
+    steer = Steer(Steering(params, [1, 2], engine.vocab_size, None), [])
     torch.cuda.set_sync_debug_mode("error")
     try:
         steps = [
-            runner.launch([Chunk("a", 0, [1, 2], [0], draws)]),
+            runner.launch([Chunk("a", 0, [1, 2], [0], draws, steer, 3, [2])]),
             runner.launch([Chunk("a", 2, None, [0], draws)]),
         ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert [len(step()[0]) for step in steps] == [1, 1]
+    assert [len(step().tokens[0]) for step in steps] == [1, 1]

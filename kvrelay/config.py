@@ -1,0 +1,56 @@
+"""Gathers the settings from flags, variables and a config file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from kvrelay.errors import StartupError
+from kvrelay.files import read_text
+from kvrelay.settings import Settings
+
+_SECRETS = ("api-key", "cluster-token")
+_GIVEN_TOGETHER = (
+    ("ssl_certfile", "ssl_keyfile"),
+    ("cluster_certfile", "cluster_keyfile", "cluster_ca_certs"),
+)
+
+
+def load_settings(flags: dict[str, Any], config_file: Path | None = None) -> Settings:
+    """Flags win over the environment, which wins over the file. A flag of None was not given."""
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    values = (_read_config(config_file) if config_file else {}) | EnvSettingsSource(Settings)() | given
+    if "model" not in values:
+        raise StartupError(
+            "no model was given; name one, as in: kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, given_value = str(first["loc"][0]).replace("_", "-"), first["input"]
+        problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
+        # A misspelt name may hold a secret too.
+        hidden = name in _SECRETS or first["type"] == "extra_forbidden"
+        raise StartupError(f"{name}{'' if hidden else f' = {given_value!r}'}: {problem}") from None
+    for names in _GIVEN_TOGETHER:
+        if len({getattr(settings, name) is None for name in names}) > 1:
+            raise StartupError(f"give all or none of --{', --'.join(names).replace('_', '-')}")
+    if settings.prefill_workers + settings.decode_workers == 0:
+        raise StartupError("prefill-workers and decode-workers are both 0; at least one worker is needed")
+    return settings
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(read_text(path)) or {}
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"cannot read {path}: line {line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold `name: value` lines")
+    return {str(name).replace("-", "_"): value for name, value in values.items() if value is not None}

@@ -1,0 +1,75 @@
+"""A model's tokens as bytes, and grammars over them. Router and workers must read both alike."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from kvrelay.errors import explained
+
+# llguidance recurses once for each `$ref` in a chain, which overflows a usual stack.
+_STACK_BYTES = 128 << 20
+_COMPILER_THREADS = 4
+# An object needs four items for each optional property. Verbose errors would quote the reply.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+
+
+class GrammarError(Exception):
+    pass
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    with explained(f"cannot read {path}"):
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def eos_token_ids(folder: Path) -> list[int]:
+    for name in ("generation_config.json", "config.json"):
+        if (ids := read_model_json(folder / name).get("eos_token_id")) not in (None, []):
+            return ids if isinstance(ids, list) else [ids]
+    return []
+
+
+class Vocabulary:
+    """Build it at start-up: that holds the GIL for about a second, which compiling does not."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokens: LLTokenizer | None = None
+        self._lack = "the model has no tokenizer.json, or no end-of-sequence token"
+        if (path := folder / "tokenizer.json").exists() and (eos := eos_token_ids(folder)):
+            try:
+                self._tokens = LLTokenizer(path.read_text("utf-8-sig"), eos_token=eos)
+            except ValueError as error:  # Plain generation does not need it.
+                self._lack = f"llguidance cannot use the model's tokenizer: {error}"
+        threading.stack_size(_STACK_BYTES)
+        # Compile only on these threads.
+        self.compilers = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._compiled = lru_cache(32)(self._compile)
+
+    def piece(self, token_id: int) -> bytes:
+        if self._tokens and token_id < self._tokens.vocab_size:
+            return self._tokens.decode_bytes([token_id])
+        return f"token_id:{token_id}".encode()
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if not self._tokens:
+            raise GrammarError(self._lack)
+        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+        allowed_bytes(matcher)  # Some grammars show only now that nothing can match them.
+        return matcher
+
+
+def allowed_bytes(matcher: LLMatcher) -> bytes:
+    """A byte for each of the tokenizer's tokens, which is 0 unless the token may come next."""
+    allowed = matcher.compute_logit_bias()
+    if matcher.is_error():
+        cause = matcher.get_error().partition("\n   1 |")[0].partition("\n<")[0]
+        raise GrammarError(" ".join(cause.split())[-300:].replace("NoExtensionBias", "nothing can match it"))
+    return allowed

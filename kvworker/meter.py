@@ -1,0 +1,58 @@
+"""How hard a worker's device is working."""
+
+from typing import NamedTuple
+
+from kvengine.plan import Plan
+from kvrelay.v1 import worker_pb2 as pb
+
+
+class _Totals(NamedTuple):
+    time: float
+    busy_seconds: float = 0
+    steps: int = 0
+    sequences: int = 0
+    bytes_read: int = 0
+
+
+class Meter:
+    def __init__(self, weight_bytes: int, kv_token_bytes: int, now: float) -> None:
+        self._weight_bytes, self._kv_token_bytes = weight_bytes, kv_token_bytes
+        self._at_last_step = self._at_last_tick = _Totals(now)
+        self._accrued_until = now
+        self._busy_seconds = self._busy_at_last_tick = 0.0
+        self._in_flight = 0
+        self._rates = pb.WorkerLoad()
+
+    def step_began(self, now: float) -> None:
+        self._accrue(now)
+        self._in_flight += 1
+
+    def step_ended(self, plan: Plan, now: float) -> None:
+        self._accrue(now)
+        self._in_flight -= 1
+        context, last = sum(chunk.position + len(chunk) for chunk in plan), self._at_last_step
+        bytes_read = last.bytes_read + self._weight_bytes + context * self._kv_token_bytes
+        self._at_last_step = _Totals(
+            now, self._busy_seconds, last.steps + 1, last.sequences + len(plan), bytes_read
+        )
+
+    def tick(self, now: float) -> None:
+        """Works out the rates since the last tick."""
+        self._accrue(now)
+        totals = self._at_last_step._replace(time=now)
+        new = _Totals(*(a - b for a, b in zip(totals, self._at_last_tick, strict=True)))  # type: ignore[arg-type]
+        self._rates = pb.WorkerLoad(
+            utilization=min(1, (self._busy_seconds - self._busy_at_last_tick) / new.time),
+            bandwidth_bytes_per_second=new.bytes_read / new.busy_seconds if new.busy_seconds else 0,
+            batch_size=new.sequences / new.steps if new.steps else 0,
+        )
+        self._at_last_tick, self._busy_at_last_tick = totals, self._busy_seconds
+
+    def report(self, load: pb.WorkerLoad) -> None:
+        load.MergeFrom(self._rates)
+        load.steps, load.busy_seconds = self._at_last_step.steps, self._at_last_step.busy_seconds
+
+    def _accrue(self, now: float) -> None:
+        if self._in_flight:
+            self._busy_seconds += now - self._accrued_until
+        self._accrued_until = now

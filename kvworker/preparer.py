@@ -1,0 +1,51 @@
+"""Builds each sequence's steering. A grammar compiles on another thread, while its prompt is computed."""
+
+import asyncio
+
+from kvengine.sequence import Sequence
+from kvengine.steering import Steering
+from kvrelay.vocabulary import GrammarError, Vocabulary
+from kvworker.changes import Changes
+from kvworker.state import WorkerState
+
+
+class Preparer:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, state: WorkerState, changes: Changes) -> None:
+        self._vocabulary, self._vocab_size, self._state, self._changes = (
+            vocabulary,
+            vocab_size,
+            state,
+            changes,
+        )
+        self._compiling: dict[str, asyncio.Future[Steering]] = {}
+
+    def catch_up(self) -> None:
+        """Call after commands."""
+        while self._state.unprepared:
+            sequence = self._state.unprepared.pop()
+            if sequence.params.grammar:
+                self._compile(sequence)
+            else:
+                sequence.steering = self._build(sequence)
+        for key, compiling in self._compiling.items():
+            if not self._state.holds(key):
+                compiling.cancel()
+
+    def _compile(self, sequence: Sequence) -> None:
+        def finish(done: asyncio.Future[Steering]) -> None:
+            del self._compiling[sequence.key]
+            if not done.cancelled():
+                try:
+                    sequence.steering = done.result()
+                except GrammarError as error:
+                    self._state.reject(sequence.key, str(error))
+                self._changes.announce()
+
+        compiling = asyncio.wrap_future(self._vocabulary.compilers.submit(self._build, sequence))
+        compiling.add_done_callback(finish)
+        self._compiling[sequence.key] = compiling
+
+    def _build(self, sequence: Sequence) -> Steering:
+        params, prompt = sequence.params, sequence.token_ids[: sequence.prompt_length]
+        matcher = self._vocabulary.matcher(params.grammar) if params.grammar else None
+        return Steering(params, prompt, self._vocab_size, matcher)

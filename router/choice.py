@@ -1,0 +1,131 @@
+"""One completion: tokens go in as workers report them, and what the client has not read piles up.
+
+Stopping is decided as tokens go in, so a slow reader delays nobody. It gets fewer, longer parts.
+"""
+
+import time
+from collections.abc import Callable
+
+from kvrelay.errors import InvalidRequestError, KvrelayError
+from kvrelay.types import Completion, FinishReason, TokenLogprob, Usage
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.vocabulary import Vocabulary
+from router.access import Caller
+from router.detokenize import Detokenizer, StopStrings
+from router.intake import ReadyPrompt
+from router.markup import Markup, MarkupParser
+from router.metrics import Metrics
+from router.text import ModelText
+from router.timeline import Timeline
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        prompt: ReadyPrompt,
+        caller: Caller,
+        text: ModelText,
+        metrics: Metrics,
+        announce: Callable[["Choice"], None],
+    ) -> None:
+        self.prompt, self.timeline = prompt, Timeline(caller.arrived)
+        self.generated = self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.error: KvrelayError | None = None
+        self._request_id, self._text, self._metrics, self._announce = (
+            caller.request_id,
+            text,
+            metrics,
+            announce,
+        )
+        self._detokenizer: Detokenizer | None = None
+        self._stops, self._stop_ids = StopStrings(prompt.stop), frozenset(prompt.sampling.stop_token_ids)
+        self._parser = MarkupParser(prompt.markup) if prompt.markup != Markup() else None
+        self._unread, self._offset = Completion(prompt.echo, index=index), len(prompt.echo)
+        self._min_tokens = prompt.sampling.min_tokens
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.prompt.token_ids), self.generated, self.cached_tokens)
+
+    def admitted(self, cached_tokens: int) -> None:
+        if not self.timeline.admitted:
+            self.timeline.admitted, self.cached_tokens = time.monotonic(), cached_tokens
+            if tokenizer := self._text.tokenizer:
+                self._detokenizer = Detokenizer(tokenizer, self.prompt.token_ids)
+
+    def kv_arrived(self) -> None:
+        self.timeline.kv_arrived = self.timeline.kv_arrived or time.monotonic()
+
+    def push(self, tokens: pb.Event.Tokens) -> bool:
+        now, timeline = time.monotonic(), self.timeline
+        if timeline.first_token:
+            timeline.second_token = timeline.second_token or now
+            self._metrics.next_tokens(len(tokens.token_ids), now - timeline.last_token)
+        else:
+            timeline.first_token = now
+            self.prompt.scores += tokens.prompt_scores
+            self._metrics.first_token(timeline, self.usage)
+        timeline.last_token = now
+        if not self.prompt.max_tokens:
+            self._finish("length")
+        scores = tokens.scores
+        for position, token_id in enumerate(tokens.token_ids):
+            if not self.finish_reason:
+                if scores:
+                    entry = logprob_of(token_id, scores[position], self._offset, self._text.vocabulary)
+                    self._unread.logprobs.append(entry)
+                self._add(token_id)
+        self._announce(self)
+        return self.finish_reason is not None
+
+    def reject(self, reason: str) -> None:
+        assert self.prompt.grammar
+        self.fail(InvalidRequestError(f"{self.prompt.grammar.field}: {reason}"))
+
+    def fail(self, error: KvrelayError) -> None:
+        self.error = error
+        self._announce(self)
+
+    def take_unread(self) -> Completion:
+        part, self._unread = self._unread, Completion(index=self._unread.index)
+        return part
+
+    def _add(self, token_id: int) -> None:
+        self.generated += 1
+        self._unread.token_ids.append(token_id)
+        is_stop_token = token_id in self._stop_ids
+        is_last = is_stop_token or self.generated == self.prompt.max_tokens
+        text = ""
+        if self._detokenizer:
+            text = "" if is_stop_token else self._detokenizer.add(token_id)
+            text += self._detokenizer.flush() if is_last else ""
+        if self._parser:
+            text += self._text.special_markers.get(token_id, "")
+        self._offset += len(text)
+        if self.generated > self._min_tokens:
+            text = self._stops.add(text)
+        if is_last := is_last or self._stops.found:
+            text += self._stops.flush()
+        if self._parser:
+            self._parser.add(text, self._unread, is_last=is_last)
+        else:
+            self._unread.text += text
+        if is_stop_token or self._stops.found:
+            self._finish("tool_calls" if self._parser and self._parser.calls else "stop")
+        elif is_last:
+            self._finish("length")
+
+    def _finish(self, reason: FinishReason) -> None:
+        part = self._unread
+        self.finish_reason = part.finish_reason = reason
+        part.usage, part.seed = self.usage, self.prompt.sampling.seed
+        part.timings, part.request_id = self.timeline.timings(), self._request_id
+        self._metrics.finished(reason, self.timeline, part.usage)
+
+
+def logprob_of(token_id: int, score: pb.Score, text_offset: int, vocabulary: Vocabulary) -> TokenLogprob:
+    pairs = zip(score.top_ids, score.top_logprobs, strict=True)
+    top = tuple(TokenLogprob(other, vocabulary.piece(other), logprob) for other, logprob in pairs)
+    return TokenLogprob(token_id, vocabulary.piece(token_id), score.logprob, top, text_offset)

@@ -1,0 +1,1 @@
+"""The shapes of OpenAI's API, with vLLM's additions."""

@@ -1,0 +1,270 @@
+"""Request bodies, and their way into the messages that gRPC clients send.
+
+A null counts as absent, and unknown fields are ignored. The router checks the values.
+"""
+
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay.requests import pack_params, pack_prompt, packing
+from kvrelay.types import Chat, SamplingParams
+from kvrelay.v1 import inference_pb2 as pb
+from router.validation import MAX_COMPLETIONS, MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, check_count
+
+_Item = TypeVar("_Item")
+# Otherwise a million wrong items make a million errors.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+_Json = dict[str, Any]
+
+# Features that kvrelay lacks, with the values that ask for nothing. Ignoring another value
+# would give a reply that looks right and is not.
+_LACKING: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_grammar": (),
+    "include_stop_str_in_output": (False,),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "skip_special_tokens": (True,),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+_EXPECTED = {
+    "prompt": "must be a text, a list of token ids, or a list of either",
+    "stop": "must be a string or a list of strings",
+    "tool_choice": "must be 'auto', 'none', 'required' or a function",
+}
+
+
+class _Function(TypedDict):
+    name: str
+    description: NotRequired[str | None]
+    parameters: NotRequired[_Json | None]
+    arguments: NotRequired[str | _Json | None]
+
+
+class _Tool(TypedDict, total=False):
+    """Also a call of one, or the choice of one."""
+
+    id: str | None
+    type: str | None
+    function: _Function
+
+
+class _ContentPart(TypedDict):
+    type: str
+    text: NotRequired[str]
+    refusal: NotRequired[str]
+
+
+class _Message(TypedDict):
+    role: str
+    content: NotRequired[str | _List[_ContentPart] | None]
+    name: NotRequired[str | None]
+    tool_calls: NotRequired[_List[_Tool] | None]
+    tool_call_id: NotRequired[str | None]
+    function_call: NotRequired[_Json | None]
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+
+
+class _NamedSchema(TypedDict, total=False):
+    schema: _Json | None
+
+
+class _ResponseFormat(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NotRequired[_NamedSchema | None]
+
+
+class _StructuredOutputs(TypedDict, total=False):
+    json: _Json | str | None
+    json_object: bool | None
+    regex: str | None
+    choice: _List[str] | None
+    grammar: str | None
+    structural_tag: Any
+
+
+class _StreamOptions(TypedDict, total=False):
+    include_usage: bool | None
+    continuous_usage_stats: bool | None
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            request = cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            field, *path = map(str, first["loc"] or ["body"])
+            problem = first["msg"].replace(
+                "recursion limit exceeded", f"nested beyond the limit of {MAX_NESTING}"
+            )
+            where = f" (at {'.'.join(path)[:100]})" if path else ""
+            raise InvalidRequestError(f"{field}: {_EXPECTED.get(field, problem + where)}") from None
+        extras = request.model_extra or {}
+        for field in extras.keys() & _LACKING.keys():
+            if extras[field] is not None and extras[field] not in _LACKING[field]:
+                raise InvalidRequestError(f"{field}: not supported")
+        return request
+
+
+class _Conversation(Body):
+    messages: _List[_Message] | None = None
+    tools: _List[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: _Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def chat(self) -> Chat:
+        check_count("messages", self.messages or (), MAX_MESSAGES, "messages")
+        check_count("tools", self.tools or (), MAX_TOOLS, "tools")
+        return Chat(**_given(self, Chat))
+
+
+class Generation(Body):
+    id_prefix: ClassVar[str]
+
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    include_timings: bool | None = None
+    return_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+    n: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    stop: str | _List[str] | None = None
+    stop_token_ids: _List[int] | None = None
+    ignore_eos: bool | None = None
+    echo: bool | None = None
+    response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: _Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _List[str] | None = None
+
+    def pack(self) -> pb.GenerateRequest:
+        values: _Json = _given(self, SamplingParams) | self._constraint() | {"logprobs": self.top_count()}
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = self.max_completion_tokens
+        if self.logit_bias:
+            with packing("logit_bias"):
+                values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return pb.GenerateRequest(
+            prompts=self.prompts(),
+            sampling=pack_params(SamplingParams(**values)),
+            model=self.model or "",
+            cache_salt=self.cache_salt or "",
+        )
+
+    def prompts(self) -> list[pb.Prompt]:
+        raise NotImplementedError
+
+    def top_count(self) -> int | None:
+        """None if no log-probabilities are wanted."""
+        raise NotImplementedError
+
+    def _constraint(self) -> _Json:
+        outputs, form = self.structured_outputs or {}, self.response_format or {"type": "text"}
+        for kind in ("grammar", "structural_tag"):
+            if outputs.get(kind) is not None:
+                raise InvalidRequestError(f"structured_outputs: {kind} is not supported")
+        schema = (form.get("json_schema") or {}).get("schema") if form["type"] == "json_schema" else None
+        if form["type"] == "json_schema" and schema is None:
+            raise InvalidRequestError("response_format: json_schema.schema is missing")
+        asked = [
+            ("json_object", form["type"] == "json_object" or outputs.get("json_object") or None),
+            *(("json_schema", value) for value in (schema, outputs.get("json"), self.guided_json)),
+            *(("regex", value) for value in (outputs.get("regex"), self.guided_regex)),
+            *(("choice", value) for value in (outputs.get("choice"), self.guided_choice)),
+        ]
+        given = [(name, value) for name, value in asked if value is not None]
+        if len(given) > 1:
+            raise InvalidRequestError(f"{given[1][0]}: cannot be combined with {given[0][0]}")
+        if given == [("choice", [])]:
+            raise InvalidRequestError("choice: must not be empty")
+        return dict(given)
+
+
+class CompletionRequest(Generation):
+    id_prefix = "cmpl"
+
+    prompt: Annotated[str | _List[int] | _List[str] | _List[_List[int]], Field(union_mode="left_to_right")]
+    logprobs: int | bool | None = None
+
+    def prompts(self) -> list[pb.Prompt]:
+        several: Any = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts: Any = self.prompt if several else [self.prompt]
+        check_count("prompt", prompts, MAX_COMPLETIONS, "completions")
+        return [pack_prompt(prompt, self.add_special_tokens) for prompt in prompts]
+
+    def top_count(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+
+class ChatRequest(Generation, _Conversation):
+    id_prefix = "chatcmpl"
+
+    messages: _List[_Message]
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    def prompts(self) -> list[pb.Prompt]:
+        if self.echo:
+            raise InvalidRequestError("echo: not supported for a chat; use /v1/completions")
+        return [pack_prompt(self.chat(), self.add_special_tokens)]
+
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs: needs logprobs to be true")
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+
+class TokenizeRequest(_Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+    def pack(self) -> pb.Prompt:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidRequestError("prompt: give either this or messages")
+        return pack_prompt(self.chat() if self.prompt is None else self.prompt, self.add_special_tokens)
+
+
+class DetokenizeRequest(Body):
+    tokens: _List[int]
+
+
+def _given(body: Body, kind: type[Chat | SamplingParams]) -> _Json:
+    values = vars(body)
+    return {field.name: values[field.name] for field in fields(kind) if values.get(field.name) is not None}
