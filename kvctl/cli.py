@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from kvctl.batch.command import batch
 from kvctl.bench_commands import bench
 from kvctl.client_commands import chat, generate, status
 from kvctl.serve_command import serve
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, status):
+for command in (serve, generate, chat, batch, status):
     app.command()(command)
 app.add_typer(bench, name="bench")
 
