@@ -155,7 +155,7 @@ async def test_percentiles_and_rates_cover_only_what_is_recent(browser, shared):
         assert await shown() == ["30", "9", "16.3 ms", "195 ms"]
         text = metrics(30, 0, 100, a=3, c=9000)  # Counters restart.
         assert await shown() == ["30", "7", "117 ms", "198 ms"]
-        for _ in range(9):
+        for _ in range(10):  # Past the window's edge, where rounding would decide.
             await poll(page)
         assert await shown() == ["0", "0", "\N{EN DASH}", "\N{EN DASH}"]
 
