@@ -9,13 +9,18 @@ protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/kvrelay/v1/*.proto
 
+# Programs that tests run. Those that are not on the PATH come from conda-forge.
+PROGRAMS := grpcurl
+MISSING := $(strip $(foreach program,$(PROGRAMS),$(if $(shell command -v $(program)),,$(program))))
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
 .PHONY: serve test lint stubs check-stubs gpu-check
 
 serve: .venv/.runtime
 	@exec $(BIN)/kvrelay serve "$(MODEL)" $(ARGS)
 
-test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+test: .venv/.dev .venv-protoc/.ready .tools/.ready
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,6 +49,13 @@ check-stubs: .venv-protoc/.ready
 .venv/.dev: .venv/.runtime
 	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
+
+.tools/.ready: Makefile
+ifneq ($(and $(MISSING),$(CONDA)),)
+	rm -rf .tools
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels -c conda-forge $(MISSING)
+	touch $@
+endif
 
 .venv-protoc/.ready: Makefile
 	$(PYTHON) -m venv .venv-protoc

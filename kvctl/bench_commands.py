@@ -80,6 +80,27 @@ def transports(
     _print(figures, as_json)
 
 
+@bench.command()
+def router(
+    model: Annotated[str, typer.Argument(help="Only its tokenizer and chat template are used.")],
+    streams: Annotated[int, typer.Option(min=2, max=4000, help="Streams at once.")] = 500,
+    requests: Annotated[
+        int, typer.Option(min=1, help="Short requests over which to watch memory.")
+    ] = 100_000,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a router on one core, against stand-in workers that answer at once."""
+    import uvloop
+
+    import kvbench.router_load
+    from kvctl.model_files import locate_model
+
+    settings = _settings(model=model, load_format="dummy", port=0, grpc_port=0)
+    _print(
+        uvloop.run(kvbench.router_load.measure(settings, locate_model(settings), streams, requests)), as_json
+    )
+
+
 def _settings(**flags: Any) -> Settings:
     return load_settings(flags)
 

@@ -25,10 +25,11 @@ from kvrelay.settings import Settings
 class Launch(BaseModel):
     settings: Settings
     folder: Path
-    memory_bytes: int
-    cores: int
-    board_descriptor: int | None  # Set if the workers share those cores.
-    workers: int
+    # The rest is for workers.
+    memory_bytes: int = 0
+    cores: int = 1
+    board_descriptor: int | None = None  # Set if the workers share those cores.
+    workers: int = 1
     index: int = 0  # Among the workers.
 
 

@@ -2,12 +2,13 @@
 
 import hmac
 import ipaddress
+import socket
 from typing import Any
 
 import grpc
 
-from kvrelay.errors import StartupError
-from kvrelay.rpc import EXCLUSIVE_PORT, bind, listening_socket
+from kvrelay.errors import StartupError, explained
+from kvrelay.rpc import EXCLUSIVE_PORT, bind
 from kvrelay.settings import Settings
 from kvrelay.tls import Identity
 
@@ -61,12 +62,13 @@ class Network:
         )
 
     def check_host(self, host: str, flags: str) -> None:
-        with listening_socket(host, 0, flags) as probe:
-            if not (self._token or ipaddress.ip_address(probe.getsockname()[0]).is_loopback):
-                raise StartupError(
-                    f"{host} is beyond loopback, where anyone could read KV and run prompts; "
-                    "set --cluster-token (or KVRELAY_CLUSTER_TOKEN) to the same secret on every process"
-                )
+        with explained(f"cannot listen on {host}; change {flags}"):
+            addresses = [ipaddress.ip_address(info[4][0]) for info in socket.getaddrinfo(host, 0)]
+        if not (self._token or all(address.is_loopback for address in addresses)):
+            raise StartupError(
+                f"{host} is beyond loopback, where anyone could read KV and run prompts; "
+                "set --cluster-token (or KVRELAY_CLUSTER_TOKEN) to the same secret on every process"
+            )
 
     def bind(self, server: grpc.aio.Server, host: str, port: int, flags: str) -> str:
         self.check_host(host, flags)

@@ -41,11 +41,10 @@ class Meter:
         self._accrue(now)
         totals = self._at_last_step._replace(time=now)
         new = _Totals(*(a - b for a, b in zip(totals, self._at_last_tick, strict=True)))  # type: ignore[arg-type]
-        self._rates = pb.WorkerLoad(
-            utilization=min(1, (self._busy_seconds - self._busy_at_last_tick) / new.time),
-            bandwidth_bytes_per_second=new.bytes_read / new.busy_seconds if new.busy_seconds else 0,
-            batch_size=new.sequences / new.steps if new.steps else 0,
-        )
+        self._rates.utilization = min(1, (self._busy_seconds - self._busy_at_last_tick) / new.time)
+        if new.steps or not self._in_flight:  # In a long step, the last figures stand.
+            self._rates.bandwidth_bytes_per_second = new.bytes_read / (new.busy_seconds or 1)
+            self._rates.batch_size = new.sequences / (new.steps or 1)
         self._at_last_tick, self._busy_at_last_tick = totals, self._busy_seconds
 
     def report(self, load: pb.WorkerLoad) -> None:

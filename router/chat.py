@@ -44,6 +44,9 @@ class ChatTemplate:
                 raise StartupError(f"cannot use {settings.chat_template}: {error}") from None
         source = str((tokenizer and tokenizer.chat_template) or "")  # Some models have several, by name.
         self.exists, self._thinks = bool(source), END_THINK in source or THINK in source
+        # Among these is `chat_template`, by which a client could run a template of its own.
+        options = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer else ()
+        self._reserved = {*options, "messages"} - {"documents"}
         self._knows_tools = bool(re.search(r"\btools\b", source))
         self._tool_format: ToolFormat | None = None
         if settings.tool_call_parser != "auto":
@@ -80,16 +83,14 @@ class ChatTemplate:
         return RenderedChat(text, markup, callable_tools, must_call)
 
     def _apply(self, chat: pb.Chat, messages: list[_Json], tools: list[_Json]) -> str:
-        apply = self._tokenizer.apply_chat_template
         variables = json_object("chat_template_kwargs", chat.chat_template_kwargs or "{}")
-        # Among these is `chat_template`, by which a client could run a template of its own.
-        if reserved := variables.keys() & {*inspect.signature(apply).parameters, "messages"} - {"documents"}:
+        if reserved := variables.keys() & self._reserved:
             raise InvalidRequestError(f"chat_template_kwargs: {min(reserved)!r} may not be set")
         begins_reply = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None
         if begins_reply and chat.continue_final_message:
             raise InvalidRequestError("add_generation_prompt: must be false with continue_final_message")
         try:
-            text = apply(
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 tokenize=False,

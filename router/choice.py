@@ -13,7 +13,7 @@ from kvrelay.vocabulary import Vocabulary
 from router.access import Caller
 from router.detokenize import Detokenizer, StopStrings
 from router.intake import ReadyPrompt
-from router.markup import Markup, MarkupParser
+from router.markup import MarkupParser
 from router.metrics import Metrics
 from router.text import ModelText
 from router.timeline import Timeline
@@ -41,7 +41,7 @@ class Choice:
         )
         self._detokenizer: Detokenizer | None = None
         self._stops, self._stop_ids = StopStrings(prompt.stop), frozenset(prompt.sampling.stop_token_ids)
-        self._parser = MarkupParser(prompt.markup) if prompt.markup != Markup() else None
+        self._parser = MarkupParser(prompt.markup) if prompt.markup.is_possible else None
         self._unread, self._offset = Completion(prompt.echo, index=index), len(prompt.echo)
         self._min_tokens = prompt.sampling.min_tokens
 
@@ -61,7 +61,9 @@ class Choice:
     def push(self, tokens: pb.Event.Tokens) -> bool:
         now, timeline = time.monotonic(), self.timeline
         if timeline.first_token:
-            timeline.second_token = timeline.second_token or now
+            if not timeline.second_token:
+                timeline.second_token = now
+                self._metrics.second_token(timeline)
             self._metrics.next_tokens(len(tokens.token_ids), now - timeline.last_token)
         else:
             timeline.first_token = now

@@ -132,7 +132,7 @@ class Dispatcher:
                 case "tokens":
                     self._on_tokens(stay, event.tokens)
                 case "accepted":
-                    del worker.promised[stay.key]
+                    worker.settle(stay.key)
                 case "admitted":
                     self._on_admitted(stay, event.admitted.cached_tokens)
                 case "arrived":
@@ -228,7 +228,7 @@ class Dispatcher:
     def _begin_stay(self, request: _Request, worker: WorkerView, demand: Demand) -> _Stay:
         request.epoch += 1
         key = f"{request.id}/{request.epoch}"
-        worker.promised[key] = demand
+        worker.promise(key, demand)
         self._stays[key] = _Stay(key, request, worker)
         return self._stays[key]
 
@@ -243,7 +243,7 @@ class Dispatcher:
 
     def _forget(self, stay: _Stay) -> None:
         del self._stays[stay.key]
-        stay.worker.promised.pop(stay.key, None)
+        stay.worker.settle(stay.key)
         request = stay.request
         request.owner, request.receiver, request.donor = (
             None if other is stay else other for other in (request.owner, request.receiver, request.donor)

@@ -31,6 +31,10 @@ class Markup:
     tool_names: Collection[str] = ()
     parallel_calls: bool = True
 
+    @property
+    def is_possible(self) -> bool:
+        return self.thinking != "no" or self.tool_format is not None
+
 
 class MarkupParser:
     def __init__(self, markup: Markup) -> None:
@@ -138,6 +142,8 @@ class MarkupParser:
             yield
         if found := (rest := self._text.lstrip()).startswith(marker):
             self._text = rest[len(marker) :]
+        elif self.calls and marker.startswith(rest):  # The reply was cut short in a call's last marker.
+            self._text = ""
         return found
 
     def _skip_space(self) -> _Reading[None]:

@@ -87,6 +87,11 @@ class Metrics:
         self._hits.inc(usage.cached_tokens)
         self._generated.inc()
 
+    def second_token(self, timeline: Timeline) -> None:
+        self._second.observe(timeline.second_token - timeline.first_token)
+        if timeline.kv_arrived:
+            self._transfer.observe(max(0, timeline.kv_arrived - timeline.first_token))
+
     def next_tokens(self, count: int, gap: float) -> None:
         self._generated.inc(count)
         self._gap.observe(gap)
@@ -100,9 +105,6 @@ class Metrics:
         self._reply_length.observe(usage.completion_tokens)
         if timeline.second_token:
             self._per_token.observe(decode / (usage.completion_tokens - 1))
-            self._second.observe(timeline.second_token - timeline.first_token)
-        if timeline.kv_arrived:
-            self._transfer.observe(max(0, timeline.kv_arrived - timeline.first_token))
 
     def failed(self, code: str) -> None:
         self._failures.labels(self._model_name, code).inc()

@@ -11,6 +11,7 @@ from router.access import Caller
 from router.choice import Choice, logprob_of
 from router.intake import ReadyPrompt
 from router.metrics import Metrics
+from router.pacer import Pacer
 from router.text import ModelText
 
 Shaped = TypeVar("Shaped")
@@ -20,11 +21,18 @@ _MANY_LOGPROBS = 64
 
 class Reply:
     def __init__(
-        self, prompts: list[ReadyPrompt], n: int, caller: Caller, text: ModelText, metrics: Metrics
+        self,
+        prompts: list[ReadyPrompt],
+        n: int,
+        caller: Caller,
+        text: ModelText,
+        metrics: Metrics,
+        pacer: Pacer,
     ) -> None:
         self.id, self.caller, self.n, self._text = uuid.uuid4().hex, caller, n, text
         self.error: KvrelayError | None = None
-        self._news, self._ready = asyncio.Event(), dict[Choice, None]()
+        self._pacer, self._ready = pacer, dict[Choice, None]()
+        self._waiter: asyncio.Future[None] | None = None
         self._wakes_for_tokens = True
         self.choices = [
             Choice(index, prompts[index // n], caller, text, metrics, self._announce)
@@ -41,10 +49,6 @@ class Reply:
             sum(choice.cached_tokens for choice in firsts),
         )
 
-    def fail(self, error: KvrelayError) -> None:
-        self.error = self.error or error
-        self._news.set()
-
     async def parts(self) -> AsyncIterator[Completion]:
         """If one choice fails, it gives what came before and then raises."""
         unfinished, begun = len(self.choices), set[Choice]()
@@ -52,8 +56,7 @@ class Reply:
             while not self._ready:
                 if self.error:
                     raise self.error
-                self._news.clear()
-                await self._news.wait()
+                await self._news()
             del self._ready[choice := next(iter(self._ready))]
             part = choice.take_unread()
             if not (part.token_ids or part.finish_reason):
@@ -68,16 +71,19 @@ class Reply:
         """Reads nothing until all choices have ended, so that each comes as one part."""
         self._wakes_for_tokens = False
         while not (self.error or all(choice.finish_reason for choice in self.choices)):
-            self._news.clear()
-            await self._news.wait()
+            await self._news()
         return sorted([part async for part in self.parts()], key=lambda part: part.index)
 
     def _announce(self, choice: Choice) -> None:
         self._ready[choice] = None
-        if choice.error:
-            self.fail(choice.error)
-        elif self._wakes_for_tokens or choice.finish_reason:
-            self._news.set()
+        self.error = self.error or choice.error
+        if self._waiter and (self._wakes_for_tokens or choice.finish_reason or choice.error):
+            self._pacer.wake(self._waiter)
+            self._waiter = None
+
+    def _news(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
     async def _prompt_logprobs(self, prompt: ReadyPrompt) -> list[TokenLogprob]:
         vocabulary, (first, *others) = self._text.vocabulary, prompt.token_ids

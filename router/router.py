@@ -27,6 +27,7 @@ from router.dispatcher import NO_WORKER, Dispatcher, Job
 from router.grammars import Grammar
 from router.links import Links
 from router.metrics import Metrics
+from router.pacer import Pacer
 from router.reply import Reply
 from router.text import ModelText
 
@@ -39,6 +40,7 @@ class Router:
         self._dispatcher = Dispatcher(settings.placement, settings.max_queued_requests)
         self.links = Links(self._dispatcher, Network(settings))
         self.metrics = Metrics(self.model_name, self._dispatcher)
+        self._pacer = Pacer()
         self._tracing = Tracing("router", settings.otlp_traces_endpoint)
 
     @property
@@ -105,7 +107,7 @@ class Router:
         prompts, n = await asyncio.to_thread(intake.read_request, request, self._text, self.model_info())
         for grammar in {prompt.grammar for prompt in prompts if prompt.grammar}:
             await self._check_grammar(grammar)
-        return Reply(prompts, n, caller, self._text, self.metrics)
+        return Reply(prompts, n, caller, self._text, self.metrics, self._pacer)
 
     async def _check_grammar(self, grammar: Grammar) -> None:
         vocabulary = self._text.vocabulary

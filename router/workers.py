@@ -23,6 +23,16 @@ class WorkerView:
     # Placements that `load` does not count yet, by key.
     promised: dict[str, Demand] = field(default_factory=dict)
     outbox: list[worker_pb2.Command] = field(default_factory=list)
+    _promised_blocks: int = 0
+    _promised_tokens: int = 0
+
+    def promise(self, key: str, demand: Demand) -> None:
+        self.promised[key] = demand
+        self._count(demand, +1)
+
+    def settle(self, key: str) -> None:
+        if demand := self.promised.pop(key, None):
+            self._count(demand, -1)
 
     @property
     def sequences(self) -> int:
@@ -30,15 +40,13 @@ class WorkerView:
 
     @property
     def backlog_tokens(self) -> int:
-        return self.load.backlog_tokens + sum(demand.prompt_tokens for demand in self.promised.values())
+        return self.load.backlog_tokens + self._promised_tokens
 
     def has_room(self, demand: Demand) -> bool:
         """A guess. The worker has the last word, since other routers send to it too."""
         if self.sequences >= self.info.max_sequences:
             return False
-        # Like the worker, keep back one block for each sequence.
-        promised = sum(self._blocks(other) + 1 for other in self.promised.values())
-        return self._blocks(demand) <= self.load.kv_blocks_spare - promised
+        return self._blocks(demand) <= self.load.kv_blocks_spare - self._promised_blocks
 
     def status(self) -> inference_pb2.WorkerStatus:
         status = inference_pb2.WorkerStatus(state="ready", address=self.address)
@@ -46,6 +54,11 @@ class WorkerView:
             for name in set(source.DESCRIPTOR.fields_by_name) & set(status.DESCRIPTOR.fields_by_name):
                 setattr(status, name, getattr(source, name))
         return status
+
+    def _count(self, demand: Demand, sign: int) -> None:
+        # Like the worker, keep back one block for each sequence.
+        self._promised_blocks += sign * (self._blocks(demand) + 1)
+        self._promised_tokens += sign * demand.prompt_tokens
 
     def _blocks(self, demand: Demand) -> int:
         return blocks_to_admit(demand.length, demand.max_length, self.info.block_size)

@@ -6,7 +6,7 @@ A null counts as absent, and unknown fields are ignored. The router checks the v
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
 from kvrelay.errors import InvalidRequestError
@@ -19,6 +19,8 @@ _Item = TypeVar("_Item")
 # Otherwise a million wrong items make a million errors.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Json = dict[str, Any]
+# JSON has one kind of number, and some writers give 2 as 2.0.
+_Integer = Annotated[int, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
 
 # Features that kvrelay lacks, with the values that ask for nothing. Ignoring another value
 # would give a reply that looks right and is not.
@@ -151,19 +153,19 @@ class Generation(Body):
     return_token_ids: bool | None = None
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
-    n: int | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    min_tokens: int | None = None
+    n: _Integer | None = None
+    max_tokens: _Integer | None = None
+    max_completion_tokens: _Integer | None = None
+    min_tokens: _Integer | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: _Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    seed: int | None = None
+    seed: _Integer | None = None
     stop: str | _List[str] | None = None
     stop_token_ids: _List[int] | None = None
     ignore_eos: bool | None = None
@@ -238,7 +240,7 @@ class ChatRequest(Generation, _Conversation):
 
     messages: _List[_Message]
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: _Integer | None = None
 
     def prompts(self) -> list[pb.Prompt]:
         if self.echo:

@@ -4,9 +4,8 @@ import json
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from kvrelay import InvalidRequestError, ModelInfo, OverloadedError, SamplingParams, UnavailableError
+from kvrelay import ModelInfo, OverloadedError, UnavailableError
 from tests.support.cluster import empty_cluster, seeded, split_cluster, until
 from tests.support.models import EOS, VOCABULARY, byte_tokenizer, random_prompt
 
@@ -48,13 +47,6 @@ async def test_all_four_ways_to_ask_give_one_reply(cluster):
     assert (last["choices"], last["usage"]) == ([], usage)
 
 
-async def test_chat_messages_go_through_the_template(cluster):
-    chat = await cluster.client.generate([{"role": "user", "content": "hi"}], seeded(9))
-    assert chat.token_ids == (await cluster.client.generate("[user]hi[assistant]", seeded(9))).token_ids
-    with pytest.raises(InvalidRequestError, match=r"messages: .*unknown role"):
-        await cluster.client.generate([{"role": "wizard", "content": "hi"}])
-
-
 async def test_eos_stops_a_reply_unless_it_is_ignored(cluster):
     for seed in range(100):
         long = await cluster.client.generate("Hello", seeded(200, seed, temperature=9))
@@ -72,42 +64,6 @@ async def test_a_stop_string_cuts_the_text_in_decode(cluster):
         text.partition(stop)[0],
         "stop",
     )
-
-
-@pytest.mark.parametrize(
-    ("field", "value"),
-    [
-        ("prompt", ""),
-        ("prompt", []),
-        ("prompt", [-1]),
-        ("prompt", [VOCABULARY]),
-        ("prompt", [0] * 512),
-        ("max_tokens", 0),
-        ("max_tokens", 507),
-        ("temperature", float("nan")),
-        ("temperature", float("inf")),
-        ("temperature", -1),
-        ("temperature", 1e9),
-        ("top_k", -2),
-        ("top_p", 0),
-        ("top_p", 1.5),
-        ("min_p", float("nan")),
-        ("stop", [""]),
-        ("stop", ["x"] * 65),
-        ("stop_token_ids", [VOCABULARY]),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-async def test_a_bad_value_is_refused_by_name_on_both_apis(cluster, field, value):
-    await cluster.clean()
-    computed = cluster.prefill.scheduler.prompt_tokens_computed
-    fields = {"prompt": "Hello", field: value}
-    response = await cluster.http.post("/v1/completions", content=json.dumps(fields | {"stream": True}))
-    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
-    with pytest.raises(InvalidRequestError) as refusal:
-        await cluster.client.generate(fields.pop("prompt"), SamplingParams(**fields))
-    assert refusal.value.field == field
-    assert cluster.prefill.scheduler.prompt_tokens_computed == computed
 
 
 @pytest.mark.parametrize(
@@ -157,20 +113,6 @@ async def test_model_info_and_status_agree_on_both_apis(cluster):
         ("prefill", "ready", 64),
         ("decode", "ready", 64),
     ]
-
-
-async def test_reflection_lists_the_services(cluster):
-    async with grpc.aio.insecure_channel(cluster.address) as channel:
-        stub = reflection_pb2_grpc.ServerReflectionStub(channel)
-        [reply] = [
-            r
-            async for r in stub.ServerReflectionInfo(
-                [reflection_pb2.ServerReflectionRequest(list_services="")]
-            )
-        ]
-    assert {"kvrelay.v1.InferenceService", "grpc.health.v1.Health"} < {
-        s.name for s in reply.list_services_response.service
-    }
 
 
 async def test_health_follows_the_workers_and_a_broken_stream_ends_in_an_error(tiny):

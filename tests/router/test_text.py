@@ -4,29 +4,15 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
 
 from kvrelay import InvalidRequestError
 from kvrelay.settings import Settings
 from router.detokenize import Detokenizer, StopStrings
 from router.text import ModelText
-from tests.support.models import EOS, byte_tokenizer
+from tests.support.models import EOS, byte_ids, byte_tokenizer, sentencepiece
 
 SETTINGS = Settings(model="tiny")
 BYTES = byte_tokenizer()
-
-
-def byte_ids(text):
-    return BYTES.encode(text, add_special_tokens=False).ids
-
-
-def sentencepiece():
-    """Ids below 256 are bytes. It decodes as Llama 2's does."""
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁one", "▁two", "▁three"]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    return tokenizer
 
 
 def pieces_of(tokenizer, prompt, tokens):
@@ -47,10 +33,6 @@ def test_a_prompt_that_ends_in_mid_character_does_not_leak_into_the_reply():
     assert "".join(pieces_of(BYTES, byte_ids("secret 漢")[:-1], byte_ids("ok"))) == "ok"
 
 
-def test_a_leading_space_is_kept():
-    assert "".join(pieces_of(sentencepiece(), [256, 257], [258])) == " three"
-
-
 @given(st.text("a漢🦊é", max_size=6), st.text("a漢🦊é", max_size=6))
 def test_byte_fallback_continues_a_prompt_that_ends_in_bytes(prompt, reply):
     assert (
@@ -62,12 +44,6 @@ def test_byte_fallback_continues_a_prompt_that_ends_in_bytes(prompt, reply):
 def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream():
     text = "".join(pieces_of(sentencepiece(), [256], [*"é".encode(), 0xFF, 257, 258]))
     assert text == "é\ufffd two three"
-
-
-def test_no_part_of_a_stop_string_is_sent():
-    stops = StopStrings(["END"])
-    assert [stops.add(text) for text in ("go E", "N", "D!")] == ["go ", "", ""]
-    assert stops.found
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))

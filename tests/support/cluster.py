@@ -105,7 +105,7 @@ class Cluster:
         self.nodes.append(node)
         return node
 
-    async def add_router(self, **settings):
+    async def add_router(self, *, wait=True, **settings):
         """Returns a gRPC client and an HTTP client for it."""
         settings = Settings(model="tiny", port=0, grpc_port=0, load_format="dummy", **settings)
         router = Router(settings, ModelText(self._folder, settings))
@@ -113,10 +113,10 @@ class Cluster:
         self._run(doors.serve())
         router.links.connect([node.address for node in self.nodes])
         self._stack.callback(router.links.connect, [])
-        await doors.wait_for_workers(len(self.nodes))
+        await doors.wait_for_workers(len(self.nodes) if wait else 0)
         self.routers.append(router)
         self.address, self.url = doors.grpc_address, doors.http_url
-        http = httpx.AsyncClient(base_url=doors.http_url, timeout=60, trust_env=False)
+        http = httpx.AsyncClient(base_url=doors.http_url, timeout=60, trust_env=False, verify=False)
         return [await self._stack.enter_async_context(client) for client in (AsyncClient(self.address), http)]
 
     async def clean(self):

@@ -64,6 +64,22 @@ def byte_tokenizer():
     return tokenizer
 
 
+_BYTES = byte_tokenizer()
+
+
+def byte_ids(text):
+    return _BYTES.encode(text, add_special_tokens=False).ids
+
+
+def sentencepiece():
+    """Ids below 256 are bytes. It decodes as Llama 2's does."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁one", "▁two", "▁three", "go▁E", "D!"]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
 def save_tiny_model(folder, *, seed=0, spread=0.2, model_type="llama", dtype=torch.bfloat16, **config):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SHAPE | config))

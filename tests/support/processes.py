@@ -1,15 +1,19 @@
 """`kvrelay serve` as a user runs it."""
 
+import asyncio
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from subprocess import PIPE, STDOUT
 from types import SimpleNamespace
 
 import httpx
 import psutil
+import pytest
 
 from kvrelay import Client
 
@@ -20,6 +24,20 @@ FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
 def run(*arguments, stdin="", env=None):
     command = [*KVRELAY, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def program(name):
+    if not (path := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+async def output_of(*command, **options):
+    """For a program that talks to a cluster in the test's own event loop."""
+    process = await asyncio.create_subprocess_exec(*map(str, command), stdout=PIPE, stderr=STDOUT, **options)
+    output = (await process.communicate())[0].decode()
+    assert process.returncode == 0, output
+    return output
 
 
 def wait_until(condition, seconds=20):

@@ -1,0 +1,150 @@
+import ssl
+
+import httpx
+import pytest
+import trustme
+
+from kvrelay import AsyncClient, AuthenticationError, UnavailableError, files
+from kvrelay.config import load_settings
+from kvrelay.errors import StartupError
+from kvrelay.network import PEER_NAME, Network
+from kvrelay.settings import Settings
+from kvtransfer.move import MoveError, Want
+from router.access import Keys
+from tests.support.cluster import empty_cluster, seeded, split_cluster, until
+from tests.support.models import random_prompt
+
+
+@pytest.fixture(autouse=True)
+def look_at_files_every_time(monkeypatch):
+    monkeypatch.setattr(files, "_CHECK_SECONDS", 0)
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def certify(folder, name, prefix):
+    """Writes a new authority and a certificate for `name`, and returns them as settings."""
+    folder.mkdir(exist_ok=True)
+    authority = trustme.CA()
+    leaf = authority.issue_cert(name)
+    pems = {
+        "certfile": leaf.cert_chain_pems[0],
+        "keyfile": leaf.private_key_pem,
+        "ca_certs": authority.cert_pem,
+    }
+    for kind, pem in pems.items():
+        (folder / kind).write_text(pem.bytes().decode(), "utf-8-sig", newline="\r\n")
+    return {f"{prefix}_{kind}": folder / kind for kind in pems}
+
+
+async def test_keys_guard_both_doors_and_each_tenant_has_its_own_cache(tiny):
+    prompt, keys = random_prompt(40), ["a1 team-a", "a2 team-a", "b team-b", "c", "d"]
+    async with split_cluster(tiny, router={"api_key": keys}) as cluster:
+        for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+            response = await cluster.http.post(path, headers=bearer("team-a"))
+            assert (response.status_code, response.json()["error"]["code"]) == (401, "unauthenticated")
+        paths = {"/status": 401, "/v1/models": 401, "/v1/models/tiny": 401, "/health": 200, "/metrics": 200}
+        assert {path: (await cluster.http.get(path)).status_code for path in paths} == paths
+        client = cluster.client
+        for call in (client.generate("a"), client.tokenize("a"), client.detokenize([1]), client.status()):
+            with pytest.raises(AuthenticationError):
+                await call
+
+        cached = []
+        for key in ("a1", "b", "c", "d"):
+            async with AsyncClient(cluster.address, api_key=key) as client:
+                cached.append((await client.generate(prompt, seeded(2))).usage.cached_tokens)
+        response = await cluster.http.post(
+            "/v1/completions", json={"prompt": prompt, "max_tokens": 1}, headers=bearer("a2")
+        )
+        assert (cached, response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]) == ([0] * 4, 32)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_is_reloaded_and_a_bad_version_changes_nothing(tmp_path, caplog, encoding):
+    def tenants():
+        for key in ("one", "two#2", "three"):
+            try:
+                yield keys.caller(bearer(key), "").tenant
+            except AuthenticationError:
+                yield None
+
+    (path := tmp_path / "keys").write_text("one équipe\n\n # old\ntwo#2\tb  # Bo\n", encoding, newline="\r\n")
+    keys = Keys(Settings(model="m", api_key_file=path))
+    assert [*tenants()] == ["équipe", "b", None]
+    path.write_text("three c", encoding)
+    assert [*tenants()] == [None, None, "c"]
+    path.write_text("one a\nsecret with spaces", encoding)
+    assert [*tenants()] == [None, None, "c"]
+    assert "keys, line 2: expected a key" in caplog.text
+    assert "secret" not in caplog.text
+    path.write_text("", encoding)
+    assert [*tenants()] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "text", ["api-key: 'secret", "api-key: {secret: 1}", "apikey: secret", "cluster-token: a secret"]
+)
+def test_a_bad_config_does_not_show_a_secret(tmp_path, text):
+    (path := tmp_path / "config.yaml").write_text(f"model: m\n{text}")
+    with pytest.raises(StartupError) as refusal:
+        load_settings({}, path)
+    assert "secret" not in str(refusal.value).replace(str(path), "")
+
+
+def test_an_empty_key_does_not_open_the_doors():
+    with pytest.raises(StartupError, match="--api-key is empty"):
+        Keys(load_settings({"model": "m", "api_key": [""]}))
+
+
+async def test_both_doors_speak_tls_and_take_up_a_new_certificate(tiny, tmp_path):
+    settings = certify(tmp_path, "127.0.0.1", "ssl")
+    trusted = settings.pop("ssl_ca_certs")
+
+    async def connect():
+        async with AsyncClient(cluster.address, tls=trusted) as client:
+            assert (await client.model_info()).name == "tiny"
+        async with httpx.AsyncClient(
+            verify=ssl.create_default_context(cafile=trusted), trust_env=False
+        ) as http:
+            assert (await http.get(f"{cluster.url}/health")).status_code == 200
+
+    async with split_cluster(tiny, router=settings) as cluster:
+        await connect()
+        with pytest.raises(UnavailableError):
+            await cluster.client.model_info()
+        certify(tmp_path, "127.0.0.1", "ssl")
+        await connect()
+        settings["ssl_keyfile"].write_text(trustme.CA().private_key_pem.bytes().decode())
+        await connect()
+    async with empty_cluster(tiny) as cluster:
+        with pytest.raises(StartupError, match="are not a certificate and its unencrypted key"):
+            await cluster.add_router(**settings)
+
+
+@pytest.mark.parametrize("guard", ["token", "certificate"])
+async def test_workers_answer_only_members_of_the_cluster(tiny, tmp_path, caplog, guard):
+    ours = {"cluster_token": "ours"} | certify(tmp_path / "ours", PEER_NAME, "cluster")
+    theirs = ours | {"cluster_token": "theirs"}
+    if guard == "certificate":  # It trusts our workers, but they do not trust it.
+        theirs = ours | certify(tmp_path / "theirs", PEER_NAME, "cluster")
+        theirs["cluster_ca_certs"] = ours["cluster_ca_certs"]
+    async with split_cluster(tiny, router=ours, **ours) as cluster:
+        assert len((await cluster.client.generate("Hello", seeded(5))).token_ids) == 5
+        assert cluster.decode.state.kv_bytes_received
+
+        _, http = await cluster.add_router(wait=False, **theirs)
+        await until(lambda: caplog.text.count("no link to the worker") == 2)
+        assert ("the cluster tokens differ" in caplog.text) == (guard == "token")
+        assert (await http.get("/health")).status_code == 503
+        stranger = await cluster.add_worker("decode", **theirs)
+        with pytest.raises(MoveError, match="no link to"):
+            await anext(stranger.transport.pull(cluster.prefill.address, Want("any", "any", range(1))))
+
+
+def test_a_worker_port_beyond_loopback_needs_a_token():
+    with pytest.raises(StartupError, match=r"0.0.0.0 is beyond loopback.*--cluster-token"):
+        Network(Settings(model="m")).check_host("0.0.0.0", "")
+    Network(Settings(model="m")).check_host("localhost", "")
