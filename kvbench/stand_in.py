@@ -15,6 +15,8 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
 
 _PLENTY = 1 << 20
+# Faster than any GPU. With no pause at all, a reply would end before the next request arrived.
+_STEP_SECONDS = 0.002
 
 
 class StandIn(stubs.WorkerServiceServicer):
@@ -85,7 +87,7 @@ class StandIn(stubs.WorkerServiceServicer):
                 tokens.position = positions[0]
                 tokens.token_ids.append(rng.choice(self._vocabulary))
             self._running = {key: left[1:] for key, left in self._running.items() if len(left) > 1}
-            await context.write(report)
+            await asyncio.gather(context.write(report), asyncio.sleep(_STEP_SECONDS))
 
 
 async def _serve(vocab_size: int) -> None:

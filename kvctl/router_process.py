@@ -23,6 +23,7 @@ def run_router(_kind: str, launch: Launch, supervisor: Supervisor) -> None:
     # A full collection over all that has been imported would pause every stream.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # At the usual 700, what streams hold for a moment is walked again and again.
     uvloop.new_event_loop().run_until_complete(_serve(launch, text, supervisor))
 
 

@@ -43,7 +43,7 @@ class Choice:
         self._stops, self._stop_ids = StopStrings(prompt.stop), frozenset(prompt.sampling.stop_token_ids)
         self._parser = MarkupParser(prompt.markup) if prompt.markup.is_possible else None
         self._unread, self._offset = Completion(prompt.echo, index=index), len(prompt.echo)
-        self._min_tokens = prompt.sampling.min_tokens
+        self._min_tokens, self._is_scored = prompt.sampling.min_tokens, prompt.sampling.HasField("logprobs")
 
     @property
     def usage(self) -> Usage:
@@ -58,22 +58,22 @@ class Choice:
     def kv_arrived(self) -> None:
         self.timeline.kv_arrived = self.timeline.kv_arrived or time.monotonic()
 
-    def push(self, tokens: pb.Event.Tokens) -> bool:
+    def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
         now, timeline = time.monotonic(), self.timeline
         if timeline.first_token:
             if not timeline.second_token:
                 timeline.second_token = now
                 self._metrics.second_token(timeline)
-            self._metrics.next_tokens(len(tokens.token_ids), now - timeline.last_token)
+            self._metrics.next_tokens(len(token_ids), now - timeline.last_token)
         else:
             timeline.first_token = now
-            self.prompt.scores += tokens.prompt_scores
+            self.prompt.scores += report.prompt_scores
             self._metrics.first_token(timeline, self.usage)
         timeline.last_token = now
         if not self.prompt.max_tokens:
             self._finish("length")
-        scores = tokens.scores
-        for position, token_id in enumerate(tokens.token_ids):
+        scores = report.scores if self._is_scored else ()
+        for position, token_id in enumerate(token_ids):
             if not self.finish_reason:
                 if scores:
                     entry = logprob_of(token_id, scores[position], self._offset, self._text.vocabulary)

@@ -28,7 +28,8 @@ class Detokenizer:
             self._start_after(self._pending)
         if text is None:
             return ""
-        self._context = (self._context + self._pending)[-_MAX_CONTEXT_TOKENS:]
+        self._context += self._pending
+        del self._context[:-_MAX_CONTEXT_TOKENS]
         self._pending.clear()
         return str(text)
 
@@ -60,15 +61,13 @@ class StopStrings:
         self._stops, self._held = stops, ""
 
     def add(self, text: str) -> str:
+        if not self._stops:
+            return text
         text = self._held + text
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.found, self._held = True, ""
             return text[: min(starts)]
-        safe = (
-            next((i for i in range(len(text)) if self._begins_stop(text[i:])), len(text))
-            if self._stops
-            else len(text)
-        )
+        safe = next((i for i in range(len(text)) if self._begins_stop(text[i:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 

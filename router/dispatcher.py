@@ -29,8 +29,8 @@ class Output(Protocol):
 
     def kv_arrived(self) -> None: ...
 
-    def push(self, tokens: pb.Event.Tokens) -> bool:
-        """Takes new tokens, and says whether they end the completion."""
+    def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
+        """Takes new tokens, whose scores are in `report`, and says whether they end the completion."""
 
     def reject(self, reason: str) -> None: ...
 
@@ -63,6 +63,7 @@ class _Request:
     sequence: pb.SequenceSpec  # Grows as tokens come.
     output: Output
     epoch: int = 0
+    has_tokens: bool = False
     followers: list[str] = field(default_factory=list)
     owner: _Stay | None = None
     receiver: _Stay | None = None  # The next owner.
@@ -173,19 +174,21 @@ class Dispatcher:
             receiver.worker.outbox.append(pb.Command(key=receiver.key, receive=receive))
 
     def _on_tokens(self, stay: _Stay, tokens: pb.Event.Tokens) -> None:
-        request = stay.request
-        if stay is not request.owner or tokens.position != len(request.sequence.token_ids):
+        request, token_ids = stay.request, tokens.token_ids[:]
+        known = request.sequence.token_ids
+        if stay is not request.owner or tokens.position != len(known):
             self._fail(request, f"worker {stay.worker.info.id} sent a token out of turn")
             return
-        request.sequence.token_ids.extend(tokens.token_ids)
-        if request.followers or request.sequence.score_prompt:
+        known.extend(token_ids)
+        if not request.has_tokens:
+            request.has_tokens = True
             request.sequence.score_prompt = False
             self._queue_followers(request)
-        if request.output.push(tokens):
+        if request.output.push(token_ids, tokens):
             self._end(request)
         elif receiver := request.receiver:
             request.donor, request.owner, request.receiver = stay, receiver, None
-            resume = pb.Command.Resume(token_ids=tokens.token_ids)
+            resume = pb.Command.Resume(token_ids=token_ids)
             receiver.worker.outbox.append(pb.Command(key=receiver.key, resume=resume))
             self._release_donor_if_copied(request)
         elif stay.hands_off:

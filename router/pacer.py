@@ -8,7 +8,7 @@ and a stream whose turn comes late sends several tokens in one message.
 import asyncio
 from collections import deque
 
-_PER_TURN = 32
+_PER_TURN = 8
 
 
 class Pacer:

@@ -53,25 +53,24 @@ class Reply:
         """If one choice fails, it gives what came before and then raises."""
         unfinished, begun = len(self.choices), set[Choice]()
         while unfinished:
-            while not self._ready:
-                if self.error:
-                    raise self.error
-                await self._news()
-            del self._ready[choice := next(iter(self._ready))]
-            part = choice.take_unread()
-            if not (part.token_ids or part.finish_reason):
-                continue
-            if choice.prompt.offsets and choice not in begun:
-                begun.add(choice)
-                part.prompt_logprobs = await self._prompt_logprobs(choice.prompt)
-            unfinished -= part.finish_reason is not None
-            yield part
+            if self.error and not self._ready:
+                raise self.error
+            await self._next_turn(is_due=bool(self._ready))
+            ready, self._ready = self._ready, {}
+            for choice in ready:
+                part = choice.take_unread()
+                if part.token_ids or part.finish_reason:
+                    if choice.prompt.offsets and choice not in begun:
+                        begun.add(choice)
+                        part.prompt_logprobs = await self._prompt_logprobs(choice.prompt)
+                    unfinished -= part.finish_reason is not None
+                    yield part
 
     async def whole(self) -> list[Completion]:
         """Reads nothing until all choices have ended, so that each comes as one part."""
         self._wakes_for_tokens = False
         while not (self.error or all(choice.finish_reason for choice in self.choices)):
-            await self._news()
+            await self._next_turn(is_due=False)
         return sorted([part async for part in self.parts()], key=lambda part: part.index)
 
     def _announce(self, choice: Choice) -> None:
@@ -81,9 +80,13 @@ class Reply:
             self._pacer.wake(self._waiter)
             self._waiter = None
 
-    def _news(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
+    def _next_turn(self, *, is_due: bool) -> asyncio.Future[None]:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if is_due:
+            self._pacer.wake(turn)
+        else:
+            self._waiter = turn
+        return turn
 
     async def _prompt_logprobs(self, prompt: ReadyPrompt) -> list[TokenLogprob]:
         vocabulary, (first, *others) = self._text.vocabulary, prompt.token_ids

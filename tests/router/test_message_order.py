@@ -38,8 +38,8 @@ class Output:
     def kv_arrived(self):
         pass
 
-    def push(self, tokens):
-        self.tokens += tokens.token_ids
+    def push(self, token_ids, report):
+        self.tokens += token_ids
         return len(self.tokens) >= len(self.expected)
 
     def fail(self, error):
