@@ -56,3 +56,10 @@ def test_gpu_check_goes_on_past_failures_and_shows_misses(capsys):
         "measures decode 1 9 ms MISSED: at most 1.35 x",
     ]
     assert check(parts[2:])
+
+
+def test_bench_router_streams_on_both_apis_and_watches_memory(tiny):
+    result = run("bench", "router", tiny, "--streams", 4, "--requests", 20, "--json")
+    scores = {figure["name"]: figure["score"] for figure in map(json.loads, result.stdout.splitlines())}
+    assert list(scores)[:3] == ["HTTP, 4 streams", "gRPC, 4 streams", "memory after 4 requests"]
+    assert all(score > 0 for score in scores.values())

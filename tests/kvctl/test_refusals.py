@@ -12,7 +12,7 @@ from tests.support.processes import FREE_PORTS, run
 
 
 def assert_refused(result, message):
-    [line] = [line for line in result.stderr.splitlines() if not line.startswith("Starting")]
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
     assert re.match(f"error: .*{message}", line)
     assert (result.returncode, result.stdout) == (1, "")
 

@@ -44,7 +44,7 @@ def test_generate_prints_the_reply(server):
 
 
 def test_chat_keeps_the_conversation_past_a_refused_message(server):
-    history, params = [], seeded(6, 5, temperature=0.7, ignore_eos=False)
+    history, params = [], seeded(6, 5, ignore_eos=False)
     for question in ("one", "two"):
         history.append({"role": "user", "content": question})
         history.append({"role": "assistant", "content": server.client.generate(history, params).text})
