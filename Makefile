@@ -10,7 +10,7 @@ protoc = PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" python -m grpc_tools.protoc -I
 	proto/kvrelay/v1/*.proto
 
 # Programs that tests run. Those that are not on the PATH come from conda-forge.
-PROGRAMS := grpcurl
+PROGRAMS := grpcurl redis-server
 MISSING := $(strip $(foreach program,$(PROGRAMS),$(if $(shell command -v $(program)),,$(program))))
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 

@@ -5,18 +5,18 @@ workers. Standard output carries its addresses, or why it cannot start. When sta
 closes, because the supervisor has stopped or was killed, the process exits.
 """
 
+import asyncio
 import json
-import logging
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
+from kvctl.environment import exiting, prepare_router, prepare_worker
 from kvrelay.errors import StartupError
 from kvrelay.logs import configure_logs
 from kvrelay.settings import Settings
@@ -55,30 +55,47 @@ class Supervisor:
         os._exit(0)
 
 
-def _entry_point(kind: str) -> Callable[[str, Launch, Supervisor], None]:
-    """Imports only what this kind of process needs."""
-    if kind == "router":
-        # transformers imports torch if it can, which would cost the router 200 MB and two seconds.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        from kvctl.router_process import run_router
+def _run_router(launch: Launch, supervisor: Supervisor) -> None:
+    prepare_router()
+    from kvctl.router_process import run_router
 
-        return run_router
+    async def find_workers(router: Any, doors: Any) -> None:
+        addresses = await asyncio.to_thread(supervisor.receive)
+        router.links.connect(addresses)
+        await doors.wait_for_workers(len(addresses))
+        supervisor.tell(http=doors.http_url, grpc=doors.grpc_url)
+        while True:
+            router.links.connect(await asyncio.to_thread(supervisor.receive))
+
+    run_router(launch.settings, launch.folder, find_workers)
+
+
+def _run_worker(role: str, launch: Launch, supervisor: Supervisor) -> None:
+    settings = launch.settings
+    torch_threads = settings.threads_per_worker or max(1, launch.cores // launch.workers)
+    prepare_worker(launch.cores, torch_threads, settings.advertised_host)
     from kvctl.worker_process import run_worker
+    from kvengine.cores import Cores
+    from kvengine.hardware import Share
 
-    return run_worker
+    async def announce(address: str) -> None:
+        supervisor.tell(address=address)
+
+    cores = Cores(launch.cores, launch.board_descriptor, launch.index)
+    share = Share(launch.memory_bytes, cores, launch.index, launch.workers)
+    run_worker(role, settings, launch.folder, share, announce)
 
 
-def main(kind: str) -> NoReturn:
+def main(kind: str) -> None:
     supervisor = Supervisor()
-    try:
+    with exiting():
         launch = Launch.model_validate(supervisor.receive())
         configure_logs(kind, launch.settings)
-        _entry_point(kind)(kind, launch, supervisor)
-    except StartupError as error:
-        supervisor.tell(error=str(error))
-    except Exception:
-        logging.exception("stopped by an error")
-    os._exit(1)  # Threads that are blocked on a pipe would hold up a normal exit.
+        try:
+            _run_router(launch, supervisor) if kind == "router" else _run_worker(kind, launch, supervisor)
+        except StartupError as error:
+            supervisor.tell(error=str(error))
+            sys.exit(1)
 
 
 if __name__ == "__main__":

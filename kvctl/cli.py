@@ -7,8 +7,8 @@ import typer
 
 from kvctl.batch.command import batch
 from kvctl.bench_commands import bench
-from kvctl.client_commands import chat, generate, status
-from kvctl.serve_command import serve
+from kvctl.client_commands import chat, drain, generate, status
+from kvctl.server_commands import router, serve, worker
 from kvrelay.errors import KvrelayError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, batch, status):
+for command in (serve, router, worker, generate, chat, batch, status, drain):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

@@ -22,7 +22,9 @@ from kvrelay import (
 )
 from kvrelay.client import DEFAULT_ADDRESS
 
-Address = Annotated[str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router's gRPC address.")]
+Address = Annotated[
+    str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router's gRPC address, or several with commas.")
+]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The longest reply; by default, what the context allows.")
 ]
@@ -43,6 +45,7 @@ Seed = Annotated[int | None, typer.Option(help="The same seed gives the same rep
 
 _STATUS_COLUMNS = {
     "Worker": "{id}",
+    "State": "{state}",
     "PID": "{pid}",
     "Device": "{device}",
     "Running": "{running}",
@@ -149,6 +152,19 @@ def status(
         }
         table.add_row(*(cell.format(**worker, **megabytes) for cell in _STATUS_COLUMNS.values()))
     Console(markup=False, width=200).print(table)
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(help="Its id, as `kvrelay status` shows it.")],
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    ca_certs: CaCerts = None,
+) -> None:
+    """Move a worker's sequences to the others, and wait for it to exit."""
+    with _connect(address, api_key, ca_certs or tls) as client:
+        client.drain(worker)
+    print(f"{worker} has left")
 
 
 @contextmanager

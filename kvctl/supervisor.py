@@ -1,8 +1,9 @@
-"""`kvrelay serve`: starts a router and workers on this machine, and stops them with itself."""
+"""`kvrelay serve`: starts a router and workers here, restarts workers, and stops them all with itself."""
 
 import asyncio
 import json
 import logging
+import math
 import os
 import secrets
 import signal
@@ -27,6 +28,8 @@ from kvrelay.settings import Settings
 log = logging.getLogger(__name__)
 
 _ROUTER_BYTES = 300 << 20
+# Before a restart. It doubles each time, unless the worker had served for a while.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HEALTHY_SECONDS = 0.25, 30, 60
 
 
 class _Child:
@@ -55,14 +58,15 @@ class _Child:
 
 
 def serve(settings: Settings) -> None:
-    """Returns on Ctrl-C or SIGTERM. Raises if the cluster cannot start or can no longer serve."""
+    """Returns on Ctrl-C, or once SIGTERM has drained it. Raises if it cannot start, or the router dies."""
     configure_logs("serve", settings)
     # Find a taken port now, not after a long download.
     with listening_socket(settings.host, settings.port, "--port or --host"):
         listening_socket(settings.host, settings.grpc_port, "--grpc-port or --host").close()
     Network(settings).check_host(settings.worker_host, "--worker-host")
     # So that other users of this machine cannot reach the workers either.
-    settings = settings.model_copy(update={"cluster_token": settings.cluster_token or secrets.token_hex()})
+    token = settings.cluster_token or secrets.token_hex()
+    settings = settings.model_copy(update={"cluster_token": token, "worker_port": 0})
     folder = locate_model(settings)
     roles = ["prefill"] * settings.prefill_workers + ["decode"] * settings.decode_workers
     memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // len(roles)
@@ -81,30 +85,96 @@ def serve(settings: Settings) -> None:
             board_descriptor=None if settings.threads_per_worker else board.fileno(),
             workers=len(roles),
         )
-        asyncio.run(_supervise(launch, roles))
+        asyncio.run(_Cluster(launch, roles).run())
 
 
-async def _supervise(launch: Launch, roles: list[str]) -> None:
-    task = asyncio.current_task()
-    assert task
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, task.cancel)
-    started = time.monotonic()
-    log.info("starting a router and %d worker(s); a first start also compiles kernels", len(roles))
-    children: list[_Child] = []
-    try:
-        for index, kind in enumerate(("router", *roles), -1):
-            children.append(await _spawn(kind, launch.model_copy(update={"index": index})))
-        router, *workers = children
-        doors, addresses = await _start_up(router, workers)
-        name, seconds = launch.settings.public_name, time.monotonic() - started
-        print(f"Serving {name} at {doors['http']} and {doors['grpc']} after {seconds:.1f} s", flush=True)
-        await _watch(router, addresses)
-    finally:
-        for child in children:
-            with suppress(ProcessLookupError):
-                child.process.kill()
-        await asyncio.gather(*(child.process.wait() for child in children))
+class _Cluster:
+    def __init__(self, launch: Launch, roles: list[str]) -> None:
+        self._launch, self._roles = launch, roles
+        self._children: set[_Child] = set()
+        self._addresses: dict[_Child, str] = {}
+        self._router: _Child | None = None  # Set once it serves.
+        self._is_draining = False
+
+    async def run(self) -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+        loop.add_signal_handler(signal.SIGTERM, lambda: self._drain() or task.cancel())
+        started, keepers = time.monotonic(), []
+        log.info("starting a router and %d worker(s); a first start also compiles kernels", len(self._roles))
+        try:
+            router = await self._spawn("router", 0)
+            workers = [await self._spawn(role, index) for index, role in enumerate(self._roles)]
+            doors, self._addresses = await _start_up(router, workers)
+            self._router, name, seconds = (
+                router,
+                self._launch.settings.public_name,
+                time.monotonic() - started,
+            )
+            print(f"Serving {name} at {doors['http']} and {doors['grpc']} after {seconds:.1f} s", flush=True)
+            keepers = [asyncio.create_task(self._keep(index, one)) for index, one in enumerate(workers)]
+            asyncio.gather(*keepers, return_exceptions=True).add_done_callback(lambda _: self._drain())
+            if await router.process.wait():
+                raise KvrelayError(f"{await router.ended()}, so nothing can be served")
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            for child in self._children:
+                with suppress(ProcessLookupError):
+                    child.process.kill()
+            await asyncio.gather(*(child.process.wait() for child in self._children))
+
+    def _drain(self) -> bool:
+        """False if there is nothing to wait for, or it has been asked already."""
+        if self._is_draining or not self._router:
+            return False
+        self._is_draining = True
+        with suppress(ProcessLookupError):
+            self._router.process.terminate()
+        return True
+
+    async def _keep(self, index: int, worker: _Child) -> None:
+        """Restarts the worker until it has been drained."""
+        pause, ready_at = _FIRST_PAUSE_SECONDS, time.monotonic()
+        while True:
+            ending = await worker.ended()
+            self._children.remove(worker)
+            self._set_address(worker, None)
+            if (board := self._launch.board_descriptor) is not None:  # It may have died looking busy.
+                os.pwrite(board, bytes(BOARD_BYTES_PER_WORKER), index * BOARD_BYTES_PER_WORKER)
+            if worker.process.returncode == 0:
+                log.info("%s, having drained", ending)
+                return
+            if time.monotonic() - ready_at > _HEALTHY_SECONDS:
+                pause = _FIRST_PAUSE_SECONDS
+            log.warning("%s; starting another in %g s", ending, pause)
+            await asyncio.sleep(pause)
+            pause, ready_at = min(2 * pause, _LONGEST_PAUSE_SECONDS), math.inf
+            worker = await self._spawn(self._roles[index], index)
+            try:
+                self._set_address(worker, (await worker.ready())["address"])
+                ready_at = time.monotonic()
+            except StartupError as error:
+                log.error("%s", error)
+
+    def _set_address(self, worker: _Child, address: str | None) -> None:
+        assert self._router
+        self._addresses.pop(worker, None)
+        self._addresses |= {worker: address} if address else {}
+        self._router.tell(list(self._addresses.values()))
+
+    async def _spawn(self, kind: str, index: int) -> _Child:
+        board = () if self._launch.board_descriptor is None else (self._launch.board_descriptor,)
+        # -P keeps the current folder's modules from shadowing ours. A session of its own keeps
+        # Ctrl-C for the supervisor.
+        command = [sys.executable, "-P", "-m", "kvctl.child", kind]
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, pass_fds=board, start_new_session=True
+        )
+        self._children.add(child := _Child(kind, process))
+        child.tell(self._launch.model_copy(update={"index": index}).model_dump(mode="json"))
+        return child
 
 
 async def _start_up(router: _Child, workers: list[_Child]) -> tuple[dict[str, str], dict[_Child, str]]:
@@ -128,38 +198,3 @@ async def _start_up(router: _Child, workers: list[_Child]) -> tuple[dict[str, st
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def _spawn(kind: str, launch: Launch) -> _Child:
-    torch_threads = launch.settings.threads_per_worker or max(1, launch.cores // launch.workers)
-    threads = {"OMP_NUM_THREADS": str(torch_threads), "NUMBA_NUM_THREADS": str(launch.cores)}
-    board = () if launch.board_descriptor is None else (launch.board_descriptor,)
-    defaults: dict[str, Any] = {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "GRPC_VERBOSITY": "ERROR",
-        "TOKENIZERS_PARALLELISM": "false",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    environment = defaults | dict(os.environ) | threads
-    # -P keeps the current folder's modules from shadowing ours. A session of its own keeps
-    # Ctrl-C for the supervisor.
-    command = [sys.executable, "-P", "-m", "kvctl.child", kind]
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, env=environment, pass_fds=board, start_new_session=True
-    )
-    child = _Child(kind, process)
-    child.tell(launch.model_dump(mode="json"))
-    return child
-
-
-async def _watch(router: _Child, addresses: dict[_Child, str]) -> None:
-    endings = {asyncio.create_task(child.ended()): child for child in (router, *addresses)}
-    while True:
-        done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        for ending in done:
-            child = endings.pop(ending)
-            addresses.pop(child, None)
-            if child is router or not addresses:
-                raise KvrelayError(f"{ending.result()}, so nothing can be served")
-            log.warning("%s; going on with %d worker(s)", ending.result(), len(addresses))
-            router.tell(list(addresses.values()))

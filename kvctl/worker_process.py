@@ -1,13 +1,17 @@
 """Assembles a worker process."""
 
+import asyncio
+import faulthandler
 import gc
+import signal
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
 
 import uvloop
 
 from decode_worker import DecodeRole
-from kvctl.child import Launch, Supervisor
-from kvengine.cores import Cores
-from kvengine.engine import Engine, build_engine
+from kvengine.engine import build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
 from kvrelay.errors import StartupError
 from kvrelay.network import Network
@@ -22,33 +26,38 @@ from prefill_worker import PrefillRole
 
 ROLES: dict[str, Role] = {"prefill": PrefillRole(), "decode": DecodeRole()}
 
+# Makes the worker known, given the address that it has bound. It is cancelled when the worker has drained.
+Announce = Callable[[str], Awaitable[None]]
 
-def run_worker(role: str, launch: Launch, supervisor: Supervisor) -> None:
-    cores = Cores(launch.cores, launch.board_descriptor, launch.index)
-    settings, share = launch.settings, Share(launch.memory_bytes, cores, launch.index, launch.workers)
-    hardware = choose_hardware(settings, share)
-    local = Endpoint(hardware.device, settings.worker_host, Network(settings))
+
+def run_worker(role: str, settings: Settings, folder: Path, share: Share, announce: Announce) -> None:
+    """Returns once it has drained."""
+    hardware, network = choose_hardware(settings, share), Network(settings)
+    local = Endpoint(hardware.device, settings.advertised_host, network)
     if settings.kv_transport == "nccl":
         _require_nccl(hardware, local)
     tracing = Tracing(role, settings.otlp_traces_endpoint)
-    engine = build_engine(settings, launch.folder, share)
+    engine = build_engine(settings, folder, share)
     # A full collection over all that torch and Numba have imported would pause every stream.
     gc.collect()
     gc.freeze()
-    uvloop.new_event_loop().run_until_complete(
-        _serve(engine, ROLES[role], settings, local, tracing, supervisor)
-    )
 
+    async def serve() -> None:
+        server = network.server()
+        worker = Worker(engine, ROLES[role], server, Transport(server, local, settings.kv_transport), tracing)
+        address = network.bind(
+            server, settings.worker_host, settings.worker_port, "--worker-host or --worker-port"
+        )
+        await server.start()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
+        # This watchdog needs neither the event loop nor the GIL. It prints where each thread is, and exits.
+        on_progress = partial(faulthandler.dump_traceback_later, settings.max_step_seconds + 1, exit=True)
+        announcing = asyncio.ensure_future(announce(address))
+        await worker.run(settings.drain_seconds, on_progress)
+        announcing.cancel()
+        await asyncio.gather(server.stop(0.5), announcing, return_exceptions=True)
 
-async def _serve(
-    engine: Engine, role: Role, settings: Settings, local: Endpoint, tracing: Tracing, supervisor: Supervisor
-) -> None:
-    server = local.network.server()
-    worker = Worker(engine, role, server, Transport(server, local, settings.kv_transport), tracing)
-    address = local.network.bind(server, local.host, 0, "--worker-host")
-    await server.start()
-    supervisor.tell(address=address)
-    await worker.run()
+    uvloop.new_event_loop().run_until_complete(serve())
 
 
 def _require_nccl(hardware: Hardware, local: Endpoint) -> None:

@@ -35,6 +35,7 @@ class Engine:
     step_weight_bytes: int  # What every step reads.
     max_sequence_tokens: int
     kv_traits: dict[str, str]
+    weights_id: str
     kv_id: str
     numerics_id: str
 
@@ -113,6 +114,7 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
             settings, spec.max_positions, limits.num_blocks * limits.block_size
         ),
         kv_traits=traits,
+        weights_id=_digest({name: traits[name] for name in traits.keys() - {"kv_cache_dtype", "block_size"}}),
         kv_id=_digest(traits),
         numerics_id=_digest(
             [traits, hardware.kernels, hardware.name, hardware.kernels == "triton" and settings.deterministic]

@@ -59,7 +59,7 @@ class Scheduler:
         self.prompt_tokens_computed = self.prompt_tokens_cached = self.tokens_generated = self.preemptions = 0
         self._in_flight: deque[_Step] = deque()
         # Running totals, so that no step walks the queue.
-        self._waiting_tokens = self._waiting_blocks = 0
+        self._waiting_tokens = self._waiting_blocks = self._waiting_alone = 0
 
     @property
     def active(self) -> int:
@@ -73,6 +73,10 @@ class Scheduler:
     def spare_blocks(self) -> int:
         return self._admission_budget - self._waiting_blocks
 
+    @property
+    def is_isolating(self) -> bool:
+        return bool(self._waiting_alone) or self._runs_one_alone
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.key] = sequence
         self._count_waiting(sequence, +1)
@@ -82,6 +86,18 @@ class Scheduler:
         if not self._allocate(sequence, reusable_tokens=len(sequence)):
             return False
         self.held[sequence.key] = sequence
+        return True
+
+    def extend_reserved(self, key: str, token_ids: list[int]) -> bool:
+        """Makes room for more KV to be copied in, after all that has been."""
+        sequence = self.held[key]
+        needed = max(
+            0, blocks_for(len(sequence) + len(token_ids), self.limits.block_size) - len(sequence.blocks)
+        )
+        if needed > self.pool.free:
+            return False
+        sequence.blocks += self.pool.allocate(needed)
+        sequence.token_ids += token_ids
         return True
 
     def resume(self, key: str, new_token_ids: list[int]) -> None:
@@ -148,7 +164,7 @@ class Scheduler:
                 self.remove(sequence.key)
                 break
         else:
-            if sequence.hands_off:
+            if sequence.hands_off and not sequence.unconfirmed:
                 self.held[sequence.key] = self.running.pop(sequence.key)
         self.tokens_generated += len(sequence) - before
         return sequence.token_ids[before:]
@@ -194,12 +210,12 @@ class Scheduler:
         return True
 
     def _preempt_youngest(self, decision: Decision) -> None:
-        # A hand-off needs no more blocks and soon frees its own, and a peer may be reading them.
-        victim = next(sequence for sequence in reversed(self.running.values()) if not sequence.hands_off)
+        # One that is on offer will soon free its blocks anyway.
+        victim = min(reversed(self.running.values()), key=lambda sequence: sequence.offered)
         self.remove(victim.key)
         self.preemptions += 1
         victim.scores.clear()
-        if self._policy.gives_up(victim):
+        if victim.offered or self._policy.gives_up(victim):  # A peer must never read its next blocks.
             decision.given_up.append(victim)
         else:
             self.add(victim)
@@ -216,6 +232,10 @@ class Scheduler:
         return sequence
 
     @property
+    def _runs_one_alone(self) -> bool:
+        return len(self.running) == 1 and next(iter(self.running.values())).alone
+
+    @property
     def _admission_budget(self) -> int:
         """Free blocks, less one for each active sequence, so that newcomers seldom cause preemption."""
         return self.pool.free - self.active
@@ -225,7 +245,7 @@ class Scheduler:
         return blocks_to_admit(len(sequence), max_length, self.limits.block_size)
 
     def _allocate(self, sequence: Sequence, reusable_tokens: int) -> bool:
-        if self.active >= self.limits.max_sequences:
+        if self.active >= (1 if sequence.alone else self.limits.max_sequences) or self._runs_one_alone:
             return False
         size, count = self.limits.block_size, self._blocks_to_admit(sequence)
         cached = self.pool.cached_prefix(sequence.block_hash(i, size) for i in range(reusable_tokens // size))
@@ -250,5 +270,6 @@ class Scheduler:
         sequence.blocks = []
 
     def _count_waiting(self, sequence: Sequence, sign: int) -> None:
+        self._waiting_alone += sign * sequence.alone
         self._waiting_tokens += sign * len(sequence)
         self._waiting_blocks += sign * self._blocks_to_admit(sequence)

@@ -21,7 +21,11 @@ class Sequence:
     cache_salt: str = ""
     # It pauses after one token and keeps its blocks, for another worker to copy.
     hands_off: bool = False
+    offered: bool = False  # Another worker may read its blocks.
     moved_in: bool = False
+    # It shares the worker with nothing, and takes no step until it is ungated.
+    alone: bool = False
+    gated: bool = False
     scores_prompt: bool = False
     steering: "Steering | None" = None
 
@@ -49,7 +53,7 @@ class Sequence:
     def unscheduled(self) -> int:
         """Tokens that a step could take up now."""
         length = len(self) + self.unconfirmed
-        if self.unconfirmed and (self.hands_off or length >= self.max_length):
+        if self.gated or (self.unconfirmed and (self.hands_off or length >= self.max_length)):
             return 0
         # The last token draws, so it waits for the steering.
         return length - self.scheduled - (self.steering is None and self.params.steers)

@@ -2,8 +2,10 @@
 
 from kvrelay.client import AsyncClient, Client
 from kvrelay.errors import (
+    AbortedError,
     AuthenticationError,
     DeadlineExceededError,
+    ForbiddenError,
     InvalidRequestError,
     KvrelayError,
     OverloadedError,
@@ -24,12 +26,14 @@ from kvrelay.types import (
 )
 
 __all__ = [
+    "AbortedError",
     "AsyncClient",
     "AuthenticationError",
     "Chat",
     "Client",
     "Completion",
     "DeadlineExceededError",
+    "ForbiddenError",
     "InvalidRequestError",
     "KvrelayError",
     "Message",

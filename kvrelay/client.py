@@ -1,39 +1,28 @@
-"""Clients for a router's gRPC API.
+"""Clients for the routers' gRPC API.
 
 with Client("127.0.0.1:50051") as client:
     for part in client.stream("The capital of France is", SamplingParams(max_tokens=8)):
         print(part.text, end="")
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from contextlib import contextmanager
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Generator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 
-from kvrelay import errors
-from kvrelay.files import read_pem
+from kvrelay.errors import InvalidRequestError
 from kvrelay.replies import status_as_dict, unpack_completion, unpack_model_info
 from kvrelay.requests import pack_params, pack_prompt, packing
+from kvrelay.routers import Attempts, Routers
 from kvrelay.types import Completion, ModelInfo, Prompt, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-_OPTIONS = [("grpc.max_receive_message_length", -1)]
-_ERRORS = {
-    kind.grpc_code: kind
-    for kind in (
-        errors.InvalidRequestError,
-        errors.AuthenticationError,
-        errors.UnknownModelError,
-        errors.OverloadedError,
-        errors.UnavailableError,
-        errors.DeadlineExceededError,
-    )
-}
+_Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 
 
 class Options(TypedDict, total=False):
@@ -42,45 +31,35 @@ class Options(TypedDict, total=False):
     request_id: str  # For the cluster's logs and spans.
 
 
-class _Connection:
+class _Base:
     _grpc: Any
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | Path = False
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | str | Path = False,
+        retry_seconds: float = 0,
     ) -> None:
-        """`tls` is True to trust the usual authorities, or a PEM file of those to trust."""
-        self._api_key = api_key
-        if tls:
-            trust = grpc.ssl_channel_credentials(None if tls is True else read_pem(Path(tls)))
-            self._channel = self._grpc.secure_channel(address, trust, _OPTIONS)
-        else:
-            self._channel = self._grpc.insecure_channel(address, _OPTIONS)
-        self._stub: Any = InferenceServiceStub(self._channel)
+        """Calls take several routers in turn, and a broken stream goes on at the next.
 
-    def _call(self, method: str, request: object, timeout: float | None, request_id: str = "") -> Any:
+        `tls` is True to trust the usual authorities, or a PEM file of those to trust.
+        `retry_seconds` is how long to keep trying once every router has failed.
+        """
+        self._routers, self._api_key = Routers(self._grpc, address, tls), api_key
+        self._retry_seconds = retry_seconds
+
+    def _begin(self, options: Options) -> tuple[Attempts, tuple[tuple[str, str], ...]]:
+        """Returns the call's metadata too."""
+        request_id = options.get("request_id")
         metadata = [("x-request-id", _header("request_id", request_id))] if request_id else []
         if self._api_key:
             metadata.append(("authorization", f"Bearer {_header('api_key', self._api_key)}"))
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=tuple(metadata))
-
-    def _generate(
-        self, method: str, prompts: Sequence[Prompt], params: SamplingParams | None, options: Options
-    ) -> Any:
-        if not isinstance(params, SamplingParams | None):
-            raise errors.InvalidRequestError("params: must be a SamplingParams")
-        if isinstance(prompts, str):
-            raise errors.InvalidRequestError("prompts: must be a list")
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; is it one of SamplingParams?")
-        request = getattr(pb, f"{method}Request")(
-            prompts=map(pack_prompt, prompts), sampling=pack_params(params or SamplingParams())
-        )
-        with packing("cache_salt"):
-            request.cache_salt = options.get("cache_salt", "")
-        return self._call(method, request, options.get("timeout"), options.get("request_id", ""))
+        return Attempts(self._routers, self._retry_seconds, options.get("timeout")), tuple(metadata)
 
 
-class Client(_Connection):
+class Client(_Base):
     """Safe to share between threads. Closing a stream cancels its request."""
 
     _grpc = grpc
@@ -94,8 +73,8 @@ class Client(_Connection):
         self, prompts: Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
     ) -> list[Completion]:
         """`params.n` completions for each prompt, in order."""
-        with _own_errors():
-            return [*map(unpack_completion, self._generate("Generate", prompts, params, options).completions)]
+        response = self._call("Generate", _request(pb.GenerateRequest, prompts, params, options), **options)
+        return [*map(unpack_completion, response.completions)]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[Options]
@@ -106,36 +85,44 @@ class Client(_Connection):
         self, prompts: Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
         """Parts of all the completions, as they come. `index` says whose each is."""
-        call = self._generate("GenerateStream", prompts, params, options)
-        try:
-            with _own_errors():
+        stream = _Stream(_request(pb.GenerateStreamRequest, prompts, params, options))
+        attempts, metadata = self._begin(options)
+        for stub, timeout in attempts:
+            call = stub.GenerateStream(stream.request, timeout=timeout, metadata=metadata)
+            try:
                 for response in call:
-                    yield unpack_completion(response.completion)
-        finally:
-            call.cancel()
+                    attempts.progressed()
+                    yield stream.take(response.completion)
+                return
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
 
     def tokenize(
         self, prompt: Prompt, *, add_special_tokens: bool | None = None, timeout: float | None = None
     ) -> list[int]:
         request = pb.TokenizeRequest(prompt=pack_prompt(prompt, add_special_tokens))
-        with _own_errors():
-            return list(self._call("Tokenize", request, timeout).token_ids)
+        return list(self._call("Tokenize", request, timeout=timeout).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        with _own_errors():
-            return str(self._call("Detokenize", _detokenize_request(token_ids), timeout).text)
+        return str(self._call("Detokenize", _detokenize_request(token_ids), timeout=timeout).text)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
-        with _own_errors():
-            return unpack_model_info(self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout))
+        return unpack_model_info(self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout=timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The same as `GET /status`."""
-        with _own_errors():
-            return status_as_dict(self._call("GetStatus", pb.GetStatusRequest(), timeout))
+        return status_as_dict(self._call("GetStatus", pb.GetStatusRequest(), timeout=timeout))
+
+    def drain(self, worker_id: str, *, timeout: float | None = None) -> None:
+        """Returns when the worker has left."""
+        self._call("DrainWorker", pb.DrainWorkerRequest(worker_id=worker_id), timeout=timeout)
 
     def close(self) -> None:
-        self._channel.close()
+        self._routers.is_closed = True
+        for channel in self._routers.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -143,8 +130,17 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, method: str, request: object, **options: Unpack[Options]) -> Any:
+        attempts, metadata = self._begin(options)
+        for stub, timeout in attempts:
+            try:
+                return getattr(stub, method)(request, timeout=timeout, metadata=metadata)
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+        raise AssertionError("the attempts end by raising")
 
-class AsyncClient(_Connection):
+
+class AsyncClient(_Base):
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
     _grpc = grpc.aio
@@ -157,9 +153,8 @@ class AsyncClient(_Connection):
     async def generate_many(
         self, prompts: Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
     ) -> list[Completion]:
-        with _own_errors():
-            response = await self._generate("Generate", prompts, params, options)
-        return [*map(unpack_completion, response.completions)]
+        request = _request(pb.GenerateRequest, prompts, params, options)
+        return [*map(unpack_completion, (await self._call("Generate", request, **options)).completions)]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[Options]
@@ -169,35 +164,42 @@ class AsyncClient(_Connection):
     async def stream_many(
         self, prompts: Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
-        call = self._generate("GenerateStream", prompts, params, options)
-        try:
-            with _own_errors():
+        stream = _Stream(_request(pb.GenerateStreamRequest, prompts, params, options))
+        attempts, metadata = self._begin(options)
+        for stub, timeout in attempts:
+            call = stub.GenerateStream(stream.request, timeout=timeout, metadata=metadata)
+            try:
                 async for response in call:
-                    yield unpack_completion(response.completion)
-        finally:
-            call.cancel()
+                    attempts.progressed()
+                    yield stream.take(response.completion)
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
 
     async def tokenize(
         self, prompt: Prompt, *, add_special_tokens: bool | None = None, timeout: float | None = None
     ) -> list[int]:
         request = pb.TokenizeRequest(prompt=pack_prompt(prompt, add_special_tokens))
-        with _own_errors():
-            return list((await self._call("Tokenize", request, timeout)).token_ids)
+        return list((await self._call("Tokenize", request, timeout=timeout)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        with _own_errors():
-            return str((await self._call("Detokenize", _detokenize_request(token_ids), timeout)).text)
+        return str((await self._call("Detokenize", _detokenize_request(token_ids), timeout=timeout)).text)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
-        with _own_errors():
-            return unpack_model_info(await self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout))
+        return unpack_model_info(await self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout=timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        with _own_errors():
-            return status_as_dict(await self._call("GetStatus", pb.GetStatusRequest(), timeout))
+        return status_as_dict(await self._call("GetStatus", pb.GetStatusRequest(), timeout=timeout))
+
+    async def drain(self, worker_id: str, *, timeout: float | None = None) -> None:
+        await self._call("DrainWorker", pb.DrainWorkerRequest(worker_id=worker_id), timeout=timeout)
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._routers.is_closed = True
+        for channel in self._routers.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -205,10 +207,49 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _call(self, method: str, request: object, **options: Unpack[Options]) -> Any:
+        attempts, metadata = self._begin(options)
+        for stub, timeout in attempts:
+            try:
+                return await getattr(stub, method)(request, timeout=timeout, metadata=metadata)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+        raise AssertionError("the attempts end by raising")
+
+
+class _Stream:
+    """Keeps a request up to date with what has come, so that sending it again resumes it."""
+
+    def __init__(self, request: pb.GenerateStreamRequest) -> None:
+        self.request, self._delivered = request, dict[int, pb.Delivered]()
+
+    def take(self, part: pb.Completion) -> Completion:
+        if (delivered := self._delivered.get(part.index)) is None:
+            delivered = self._delivered[part.index] = self.request.resume.add(index=part.index)
+            self.request.sampling.seed = part.seed
+        delivered.token_ids.extend(part.token_ids)
+        delivered.origin = part.origin or delivered.origin
+        return unpack_completion(part)
+
+
+def _request(
+    kind: type[_Request], prompts: Sequence[Prompt], params: SamplingParams | None, options: Options
+) -> _Request:
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError("params: must be a SamplingParams")
+    if isinstance(prompts, str):
+        raise InvalidRequestError("prompts: must be a list")
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; is it one of SamplingParams?")
+    request = kind(prompts=map(pack_prompt, prompts), sampling=pack_params(params or SamplingParams()))
+    with packing("cache_salt"):
+        request.cache_salt = options.get("cache_salt", "")
+    return request
+
 
 def _for_one(params: SamplingParams | None) -> SamplingParams | None:
     if getattr(params, "n", 1) != 1:
-        raise errors.InvalidRequestError("n: generate gives one completion; use generate_many")
+        raise InvalidRequestError("n: generate gives one completion; use generate_many")
     return params
 
 
@@ -219,13 +260,5 @@ def _detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
 
 def _header(field: str, value: str) -> str:
     if not (value.isascii() and value.isprintable()):
-        raise errors.InvalidRequestError(f"{field}: must be printable ASCII")
+        raise InvalidRequestError(f"{field}: must be printable ASCII")
     return value
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise _ERRORS.get(error.code(), errors.KvrelayError)(error.details()) from error

@@ -11,7 +11,7 @@ from kvrelay.errors import StartupError
 from kvrelay.files import read_text
 from kvrelay.settings import Settings
 
-_SECRETS = ("api-key", "cluster-token")
+_SECRETS = ("api-key", "cluster-token", "redis-url")
 _GIVEN_TOGETHER = (
     ("ssl_certfile", "ssl_keyfile"),
     ("cluster_certfile", "cluster_keyfile", "cluster_ca_certs"),

@@ -46,10 +46,21 @@ class OverloadedError(KvrelayError):
 
 
 class UnavailableError(KvrelayError):
-    """The router is out of reach, it has no worker, or the request's worker was lost."""
+    """The router is out of reach, is shutting down, or has had no worker for too long."""
 
     grpc_code = grpc.StatusCode.UNAVAILABLE
     http_status = 503
+
+
+class AbortedError(KvrelayError):
+    """The request cannot go on anywhere, so sending it again as it is will not help."""
+
+    grpc_code = grpc.StatusCode.ABORTED
+
+
+class ForbiddenError(KvrelayError):
+    grpc_code = grpc.StatusCode.PERMISSION_DENIED
+    http_status = 403
 
 
 class DeadlineExceededError(KvrelayError):

@@ -14,11 +14,13 @@ from kvrelay.tls import Identity
 
 # Workers come and go under any address, so their certificates all carry this name.
 PEER_NAME = "kvrelay"
+# A router works with workers of its own version and of the next or last one.
+PROTOCOL_VERSION = 1
 _TOKEN_HEADER = "kvrelay-cluster-token"
 
 # gRPC answers pings in its own threads, so a busy peer stays alive and a frozen one does not.
-_PING_PERIOD_MS = 2_000
-_PING_TIMEOUT_MS = 6_000
+_PING_PERIOD_MS = 1_000
+_PING_TIMEOUT_MS = 3_000
 
 _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", -1),
@@ -50,6 +52,7 @@ class Network:
     def channel(self, address: str) -> grpc.aio.Channel:
         """Make a new one for each attempt: it has the latest certificate, and no back-off to sit out."""
         options = [*_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        options.append(("grpc.min_reconnect_backoff_ms", _PING_TIMEOUT_MS))  # In truth, the time to connect.
         if not self._identity:
             return grpc.aio.insecure_channel(address, options)
         options.append(("grpc.ssl_target_name_override", PEER_NAME))

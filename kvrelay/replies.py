@@ -20,6 +20,10 @@ def pack_completion(part: Completion) -> pb.Completion:
     message = pb.Completion(
         text=part.text, token_ids=part.token_ids, index=part.index, reasoning=part.reasoning
     )
+    if part.seed is not None:
+        message.seed = part.seed
+    if part.origin:
+        message.origin = part.origin
     for call in part.tool_calls:
         message.tool_calls.add(**asdict(call))
     for entry in part.logprobs:
@@ -32,7 +36,7 @@ def pack_completion(part: Completion) -> pb.Completion:
         ending = pb.Completion(
             finish_reason=_REASON_CODES[part.finish_reason],
             usage=pb.Usage(**asdict(part.usage)),
-            seed=part.seed or 0,
+            numerics_changed=part.numerics_changed,
             timings=pb.Timings(**asdict(part.timings)),
             request_id=part.request_id or "",
         )
@@ -49,9 +53,12 @@ def unpack_completion(message: pb.Completion) -> Completion:
         [ToolCall(**_fields(call)) for call in message.tool_calls],
         [*map(_unpack_logprob, message.logprobs)],
         [*map(_unpack_logprob, message.prompt_logprobs)],
+        origin=message.origin,
     )
+    if message.HasField("seed"):
+        part.seed = message.seed
     if message.finish_reason:
-        part.finish_reason, part.seed = _REASONS[message.finish_reason], message.seed
+        part.finish_reason, part.numerics_changed = _REASONS[message.finish_reason], message.numerics_changed
         part.usage, part.timings = Usage(**_fields(message.usage)), Timings(**_fields(message.timings))
         part.request_id = message.request_id
     return part

@@ -39,6 +39,15 @@ class Settings(BaseSettings):
     ssl_certfile: Path | None = Field(None, description="A PEM certificate for TLS on both APIs.")
     ssl_keyfile: Path | None = Field(None, description="Its private key.")
     worker_host: str = Field("127.0.0.1", min_length=1, description="The address that workers listen on.")
+    worker_port: int = Field(0, ge=0, le=65535, description="A worker's port; 0 picks a free one.")
+    advertise_host: str | None = Field(
+        None, description="Where others reach a worker, if not at --worker-host."
+    )
+    advertise_port: int | None = Field(None, ge=1, le=65535, description="The same for its port.")
+    role: Literal["prefill", "decode"] | None = Field(None, description="The pool that a worker joins.")
+    redis_url: str | None = Field(
+        None, repr=False, description="redis:// or rediss://, with the password if any."
+    )
     cluster_token: str | None = Field(
         None,
         pattern="^[!-~]+$",
@@ -67,6 +76,16 @@ class Settings(BaseSettings):
     max_queued_requests: int = Field(
         4096, ge=1, description="Requests that may wait in the router; more are refused."
     )
+    max_queue_seconds: float = Field(
+        300, gt=0, le=1e6, description="How long a request may wait for its turn."
+    )
+    worker_wait_seconds: float = Field(
+        60, ge=0, le=1e6, description="How long a request may wait while no worker could run it."
+    )
+    drain_seconds: float = Field(
+        30, ge=0, le=1e6, description="How long a router or worker may take to drain."
+    )
+    max_step_seconds: float = Field(120, ge=1, le=1e6, description="A worker exits if one step takes longer.")
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes GPUs if there are any.")
     kernels: Literal["auto", "cpu", "triton", "torch"] = Field(
@@ -108,6 +127,10 @@ class Settings(BaseSettings):
     kv_transport: Literal["auto", "grpc", "ipc", "nccl", "gloo"] = Field(
         "auto", description="How KV moves; auto takes the best that two workers share."
     )
+
+    @property
+    def advertised_host(self) -> str:
+        return self.advertise_host or self.worker_host
 
     @property
     def public_name(self) -> str:

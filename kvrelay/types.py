@@ -108,11 +108,13 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    seed: int | None = None  # In the first part and the last.
+    origin: str = field(default="", compare=False)  # What resuming needs, in a part that changes it.
 
     # Only the last part has these.
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    seed: int | None = None
+    numerics_changed: bool = False  # Workers with different arithmetic made its tokens.
     timings: Timings | None = field(default=None, compare=False)
     request_id: str | None = field(default=None, compare=False)
 

@@ -40,14 +40,11 @@ def _runs(whole: range, length: int) -> Iterator[range]:
 
 
 class IncomingMove:
-    """The receiver's side. A sequence may run once two things have happened, in either order:
-    all its KV has arrived, and the router has made this worker its owner.
-    """
+    """The receiver's side of one pull."""
 
     def __init__(self, geometry: KvGeometry, tokens: range) -> None:
         self.tokens, self._geometry = tokens, geometry
         self.arrived = False
-        self.new_token_ids: list[int] | None = None  # Given by the router, with ownership.
         self._next_token = dict.fromkeys(product(range(geometry.layers), range(geometry.heads)), tokens.start)
 
     def accept(self, region: KvRegion, size: int) -> None:

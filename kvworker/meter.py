@@ -36,16 +36,17 @@ class Meter:
             now, self._busy_seconds, last.steps + 1, last.sequences + len(plan), bytes_read
         )
 
-    def tick(self, now: float) -> None:
-        """Works out the rates since the last tick."""
+    def tick(self, now: float) -> bool:
+        """Works out the rates since the last tick. False if one step has run all that time."""
         self._accrue(now)
         totals = self._at_last_step._replace(time=now)
         new = _Totals(*(a - b for a, b in zip(totals, self._at_last_tick, strict=True)))  # type: ignore[arg-type]
         self._rates.utilization = min(1, (self._busy_seconds - self._busy_at_last_tick) / new.time)
-        if new.steps or not self._in_flight:  # In a long step, the last figures stand.
+        if has_moved := bool(new.steps or not self._in_flight):  # In a long step, the last figures stand.
             self._rates.bandwidth_bytes_per_second = new.bytes_read / (new.busy_seconds or 1)
             self._rates.batch_size = new.sequences / (new.steps or 1)
         self._at_last_tick, self._busy_at_last_tick = totals, self._busy_seconds
+        return has_moved
 
     def report(self, load: pb.WorkerLoad) -> None:
         load.MergeFrom(self._rates)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from contextlib import aclosing
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
@@ -26,16 +27,17 @@ class Mover:
     def __init__(self, store: KvStore, state: WorkerState, changes: Changes, transport: Transport) -> None:
         self._store = store
         self._state, self._changes, self._transport = state, changes, transport
-        self._pulls: dict[str, asyncio.Task[None]] = {}
+        self._pulls: dict[asyncio.Task[None], str] = {}
         transport.offer(self._send)
 
     def start(self, pull: Pull) -> None:
-        task = self._pulls[pull.key] = asyncio.create_task(self._receive(pull))
-        task.add_done_callback(lambda _: self._pulls.pop(pull.key))
+        self._pulls[task := asyncio.create_task(self._receive(pull))] = pull.key
+        task.add_done_callback(self._pulls.pop)
 
     def cancel_released(self) -> None:
-        for key in self._pulls.keys() - self._state.incoming.keys():
-            self._pulls[key].cancel()
+        for task, key in self._pulls.items():
+            if key not in self._state.incoming:
+                task.cancel()
 
     async def _send(self, want: Want, piece_bytes: int) -> Loads:
         """Follows the prefill, sending each chunk's KV as its step ends."""
@@ -54,17 +56,17 @@ class Mover:
         self._state.offered(want)  # A GPU copies later, when the blocks may have been released.
         self._state.kv_bytes_sent += len(out)
 
-    async def _receive(self, pull: Pull) -> None:
+    async def _receive(self, first: Pull) -> None:
+        key, pull = first.key, cast(Pull | None, first)
         try:
-            async with aclosing(self._transport.pull(pull.address, pull.want)) as pieces:
-                async for region, data in pieces:
-                    blocks = self._state.accept_piece(pull.key, region, len(data))
-                    await reached(self._store.scatter(blocks, region, data))
-            self._state.pull_ended(pull.key)
+            while pull:
+                async with aclosing(self._transport.pull(pull.address, pull.want)) as pieces:
+                    async for region, data in pieces:
+                        blocks = self._state.accept_piece(key, region, len(data))
+                        await reached(self._store.scatter(blocks, region, data))
+                pull = self._state.pull_ended(key)
         except Exception as error:  # Whatever went wrong, the router must hear of it.
             if not isinstance(error, WithdrawnError):
-                log.warning(
-                    "move of %s failed: %s", pull.key, error, exc_info=not isinstance(error, MoveError)
-                )
-            self._state.pull_failed(pull.key)
+                log.warning("move of %s failed: %s", key, error, exc_info=not isinstance(error, MoveError))
+            self._state.pull_failed(key)
         self._changes.announce()

@@ -23,10 +23,19 @@ class Pull:
     want: Want
 
 
+@dataclass
+class _Incoming:
+    source_address: str
+    source_key: str
+    move: IncomingMove
+    new_token_ids: list[int] | None = None  # Given by the router, with ownership.
+
+
 class WorkerState:
     def __init__(self, role: Role, limits: Limits, geometry: KvGeometry, kv_id: str) -> None:
         self.scheduler = Scheduler(limits, role)
-        self.incoming: dict[str, IncomingMove] = {}
+        self.incoming: dict[str, _Incoming] = {}
+        self.draining = False
         self.unprepared: list[Sequence] = []  # They take no token until they are given their steering.
         self.kv_bytes_sent = self.kv_bytes_received = self._tokens_received = 0
         self._role, self._geometry, self._kv_id = role, geometry, kv_id
@@ -42,23 +51,36 @@ class WorkerState:
         del self._outboxes[router]
 
     def handle(self, router: Hashable, command: pb.Command) -> Pull | None:
-        """Resume and Release may name a sequence that has already ended here."""
-        key = command.key
+        """A command may name a sequence that has already ended here."""
+        key, running = command.key, self.scheduler.running.get(command.key)
         match command.WhichOneof("kind"):
             case "submit":
                 self._router_of[key] = router
-                spec, hands_off = command.submit.sequence, command.submit.hand_off
-                self.scheduler.add(self._new(key, spec, hands_off=hands_off, scores_prompt=spec.score_prompt))
-                self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
+                self._submit(key, command.submit)
             case "receive":
                 self._router_of[key] = router
                 return self._receive(key, command.receive)
             case "resume" if key in self.incoming:
                 self.incoming[key].new_token_ids = list(command.resume.token_ids)
-                self._resume_if_complete(key)
+                return self._advance(key)
+            case "resume" if running:
+                running.gated = False
+            case "offer" if running:
+                running.offered = True
+                self._report(pb.Event(key=key, admitted=pb.Event.Admitted()))
+            case "offer" if self.holds(key):  # It has been preempted.
+                self._drop(key)
+            case "pause" if running:
+                running.hands_off = True
             case "release" if self.holds(key):
                 self._forget(key)
+            case "drain":
+                self.draining = True
         return None
+
+    @property
+    def is_drained(self) -> bool:
+        return self.draining and not self._router_of
 
     def holds(self, key: str) -> bool:
         return key in self._router_of
@@ -86,6 +108,8 @@ class WorkerState:
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_sent=self.kv_bytes_sent,
             kv_bytes_received=self.kv_bytes_received,
+            draining=self.draining,
+            isolating=scheduler.is_isolating,
             preemptions=scheduler.preemptions,
         )
 
@@ -102,6 +126,7 @@ class WorkerState:
     def finish_step(self, sampled: Sampled) -> None:
         for sequence, token_ids in self.scheduler.apply(sampled):
             tokens = pb.Event.Tokens(position=len(sequence) - len(token_ids), token_ids=token_ids)
+            tokens.paused = sequence.key in self.scheduler.held
             if scores := sequence.scores:
                 in_prompt = sequence.prompt_length - 1 if sequence.scores_prompt else 0
                 tokens.prompt_scores.extend(_pack_scores(scores[:in_prompt]))
@@ -118,7 +143,7 @@ class WorkerState:
         if want.kv_id != self._kv_id:
             raise MoveError(f"KV id {want.kv_id} is not this worker's {self._kv_id}")
         sequence = self.scheduler.running.get(want.key) or self.scheduler.held.get(want.key)
-        if sequence is None or not sequence.hands_off:
+        if sequence is None or not sequence.offered:
             raise WithdrawnError(f"{want.key} is not on offer")
         storable = len(sequence) if want.key in self.scheduler.running else sequence.computed
         if not 0 <= want.tokens.start <= want.tokens.stop <= storable:
@@ -131,16 +156,16 @@ class WorkerState:
         self.kv_bytes_received += size
         return self.scheduler.held[key].blocks
 
-    def pull_ended(self, key: str) -> None:
-        self._move(key).end_of_stream()
-        self._tokens_received += len(sequence := self.scheduler.held[key]) - sequence.computed
-        self._report(pb.Event(key=key, arrived=pb.Event.Arrived()))
-        self._resume_if_complete(key)
+    def pull_ended(self, key: str) -> Pull | None:
+        move = self._move(key)
+        move.end_of_stream()
+        self._tokens_received += len(move.tokens)
+        self._report(pb.Event(key=key, arrived=pb.Event.Arrived(tokens=move.tokens.stop)))
+        return self._advance(key)
 
     def pull_failed(self, key: str) -> None:
-        if self.incoming.pop(key, None):
-            self.scheduler.remove(key)
-            self._report_dropped(key)
+        if key in self.incoming:
+            self._drop(key, move_failed=True)
 
     def _new(self, key: str, spec: pb.SequenceSpec, **traits: Any) -> Sequence:
         params = _unpack_sampling(spec.sampling)
@@ -151,29 +176,62 @@ class WorkerState:
             self.unprepared.append(sequence)
         return sequence
 
+    def _submit(self, key: str, order: pb.Command.Submit) -> None:
+        # Each router keeps within the worker's limit, but together they may not.
+        if self.draining or len(self.scheduler.waiting) >= 2 * self.scheduler.limits.max_sequences:
+            self._report_dropped(key)
+            return
+        sequence = self._new(key, order.sequence, scores_prompt=order.sequence.score_prompt)
+        sequence.hands_off = sequence.offered = order.hand_off
+        sequence.alone = sequence.gated = order.alone
+        self.scheduler.add(sequence)
+        self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
+
     def _receive(self, key: str, order: pb.Command.Receive) -> Pull | None:
-        sequence = self._new(key, order.sequence, moved_in=True)
-        if not (self._role.takes_move(self.scheduler) and self.scheduler.reserve(sequence)):
+        scheduler, sequence = self.scheduler, self._new(key, order.sequence, moved_in=True)
+        is_open = not (self.draining or scheduler.is_isolating) and self._role.takes_move(scheduler)
+        if not (is_open and scheduler.reserve(sequence)):
             self._report_dropped(key)
             return None
         self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
-        lacking = range(sequence.computed, len(sequence))
-        self.incoming[key] = IncomingMove(self._geometry, lacking)
-        if not lacking:
-            self.pull_ended(key)
+        move = IncomingMove(self._geometry, range(sequence.computed, len(sequence)))
+        self.incoming[key] = _Incoming(order.source_address, order.source_key, move)
+        return self._pull(key)
+
+    def _advance(self, key: str) -> Pull | None:
+        """The sequence runs once its KV has arrived and the router has handed it over, in either order.
+
+        If the source decoded on meanwhile, the KV of those tokens is pulled too.
+        """
+        incoming, known = self.incoming[key], len(self.scheduler.held[key])
+        if not incoming.move.arrived or incoming.new_token_ids is None:
             return None
-        return Pull(key, order.source_address, Want(order.source_key, self._kv_id, lacking))
+        *decoded, last = incoming.new_token_ids
+        if not decoded:
+            del self.incoming[key]
+            self.scheduler.resume(key, [last])
+        elif self.scheduler.extend_reserved(key, decoded):
+            incoming.new_token_ids = [last]
+            incoming.move = IncomingMove(self._geometry, range(known, known + len(decoded)))
+            return self._pull(key)
+        else:
+            self._drop(key)
+        return None
+
+    def _pull(self, key: str) -> Pull | None:
+        incoming = self.incoming[key]
+        if not (tokens := incoming.move.tokens):
+            return self.pull_ended(key)
+        return Pull(key, incoming.source_address, Want(incoming.source_key, self._kv_id, tokens))
 
     def _move(self, key: str) -> IncomingMove:
         if key not in self.incoming:
             raise WithdrawnError(f"{key} was released")
-        return self.incoming[key]
+        return self.incoming[key].move
 
-    def _resume_if_complete(self, key: str) -> None:
-        move = self.incoming[key]
-        if move.arrived and move.new_token_ids is not None:
-            del self.incoming[key]
-            self.scheduler.resume(key, move.new_token_ids)
+    def _drop(self, key: str, *, move_failed: bool = False) -> None:
+        self._report(pb.Event(key=key, dropped=pb.Event.Dropped(move_failed=move_failed)))
+        self._forget(key)
 
     def _forget(self, key: str) -> None:
         del self._router_of[key]

@@ -5,11 +5,12 @@ command is answered at once, and KV moves, while a step computes.
 """
 
 import asyncio
+import logging
 import os
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,8 @@ import grpc
 
 from kvengine.engine import Engine
 from kvengine.plan import Plan, Sampled
+from kvrelay.network import PROTOCOL_VERSION
+from kvrelay.tasks import until_one_ends
 from kvrelay.tracing import Tracing
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
@@ -28,6 +31,8 @@ from kvworker.mover import Mover
 from kvworker.preparer import Preparer
 from kvworker.role import Role
 from kvworker.state import WorkerState
+
+log = logging.getLogger(__name__)
 
 
 class Worker(stubs.WorkerServiceServicer):
@@ -41,6 +46,8 @@ class Worker(stubs.WorkerServiceServicer):
             role=role.name,
             pid=os.getpid(),
             device=str(engine.hardware.device.torch),
+            protocol_version=PROTOCOL_VERSION,
+            weights_id=engine.weights_id,
             kv_id=engine.kv_id,
             kv_traits=engine.kv_traits,
             numerics_id=engine.numerics_id,
@@ -60,59 +67,73 @@ class Worker(stubs.WorkerServiceServicer):
         self._tracing = tracing
         stubs.add_WorkerServiceServicer_to_server(self, server)
 
-    async def run(self) -> None:
-        """Never returns."""
-        ticker = asyncio.create_task(self._tick())
-        try:
-            await self._run_steps()
-        finally:
-            ticker.cancel()
+    def drain(self) -> None:
+        self.state.draining = True
+        self._changes.announce()
 
-    async def _tick(self) -> None:
+    async def run(self, drain_seconds: float, on_progress: Callable[[], None]) -> None:
+        """Returns once it has drained. `on_progress` is called each second, except while a step is stuck."""
+        await until_one_ends(self._run_steps(), self._tick(on_progress), self._drained(drain_seconds))
+
+    async def _drained(self, seconds: float) -> None:
+        while not self.state.draining:
+            await self._changes.wait()
+        log.info("%s is draining", self.info.id)
+        try:
+            async with asyncio.timeout(seconds):
+                while not self.state.is_drained:
+                    await self._changes.wait()
+        except TimeoutError:
+            log.warning("sequences are left after --drain-seconds; routers will continue them elsewhere")
+
+    async def _tick(self, on_progress: Callable[[], None]) -> None:
+        on_progress()
         while True:
             await asyncio.sleep(1)
-            self._meter.tick(time.monotonic())
+            if self._meter.tick(time.monotonic()):
+                on_progress()
             self._changes.announce()
 
     async def _run_steps(self) -> None:
         """If the runner overlaps, a step is launched before the last one's tokens are read."""
         runner = self._runner
         in_flight: deque[tuple[Plan, asyncio.Future[Sampled]]] = deque()
-        with ThreadPoolExecutor(1, "step") as launcher, ThreadPoolExecutor(1, "tokens") as reader:
+        launcher, reader = ThreadPoolExecutor(1, "step"), ThreadPoolExecutor(1, "tokens")
 
-            def start(plan: Plan) -> Future[Sampled]:
-                if not runner.overlaps:  # Waking a second thread would only take a core from the step.
-                    return launcher.submit(lambda: runner.launch(plan)())
-                launched = launcher.submit(runner.launch, plan)
-                return reader.submit(lambda: launched.result()())
+        def start(plan: Plan) -> Future[Sampled]:
+            if not runner.overlaps:  # Waking a second thread would only take a core from the step.
+                return launcher.submit(lambda: runner.launch(plan)())
+            launched = launcher.submit(runner.launch, plan)
+            return reader.submit(lambda: launched.result()())
 
-            while True:
-                if plan := self.state.plan_step():
-                    self._meter.step_began(time.monotonic())
-                    in_flight.append((plan, asyncio.wrap_future(start(plan))))
-                self._changes.announce()
-                if not in_flight:
-                    await self._changes.wait()
-                elif not (runner.overlaps and plan and len(in_flight) == 1):
-                    oldest, sampled = in_flight.popleft()
-                    self.state.finish_step(await sampled)
-                    self._meter.step_ended(oldest, time.monotonic())
+        while True:
+            if plan := self.state.plan_step():
+                self._meter.step_began(time.monotonic())
+                in_flight.append((plan, asyncio.wrap_future(start(plan))))
+            self._changes.announce()
+            if not in_flight:
+                await self._changes.wait()
+            elif not (runner.overlaps and plan and len(in_flight) == 1):
+                oldest, sampled = in_flight.popleft()
+                self.state.finish_step(await sampled)
+                self._meter.step_ended(oldest, time.monotonic())
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
         router = Journal(self.info.id, self._tracing)
         self.state.attach(router)
-        reporter = asyncio.create_task(self._report(router, context))
         try:
-            async for request in requests:
-                for command in request.commands:
-                    router.on_command(command)
-                    if pull := self.state.handle(router, command):
-                        self._mover.start(pull)
-                self._after_commands()
+            await until_one_ends(self._obey(router, requests), self._report(router, context))
         finally:
-            reporter.cancel()
             router.close()
             self.state.detach(router)
+            self._after_commands()
+
+    async def _obey(self, router: Journal, requests: AsyncIterator[pb.AttachRequest]) -> None:
+        async for request in requests:
+            for command in request.commands:
+                router.on_command(command)
+                if pull := self.state.handle(router, command):
+                    self._mover.start(pull)
             self._after_commands()
 
     def _after_commands(self) -> None:
@@ -135,5 +156,7 @@ class Worker(stubs.WorkerServiceServicer):
                 reported = load
                 router.on_events(events)
                 await context.write(pb.AttachResponse(load=load, events=events))
+            elif self.state.is_drained:
+                return
             else:
                 await self._changes.wait()

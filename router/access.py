@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from kvrelay.errors import AuthenticationError, StartupError
+from kvrelay.errors import AuthenticationError, ForbiddenError, StartupError
 from kvrelay.files import Reloading, read_text
 from kvrelay.settings import Settings
 
@@ -44,6 +44,12 @@ class Keys:
 
     def caller(self, headers: Mapping[str, str], request_id: str) -> Caller:
         return Caller(self._tenant(headers), request_id, headers.get("traceparent", "")[:128])
+
+    def require_admin(self, caller: Caller, *, is_local: bool) -> None:
+        if not (caller.tenant == "admin" if self._required else is_local):
+            raise ForbiddenError(
+                "this needs a key of the tenant 'admin' or, with no keys, a call from the router's machine"
+            )
 
     def _tenant(self, headers: Mapping[str, str]) -> str:
         if not self._required:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.types import Completion, FinishReason, TokenLogprob, Usage
+from kvrelay.v1 import inference_pb2
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.vocabulary import Vocabulary
 from router.access import Caller
 from router.detokenize import Detokenizer, StopStrings
 from router.intake import ReadyPrompt
+from router.jobs import MIXED, Origin
 from router.markup import MarkupParser
 from router.metrics import Metrics
 from router.text import ModelText
@@ -39,21 +41,57 @@ class Choice:
             metrics,
             announce,
         )
-        self._detokenizer: Detokenizer | None = None
+        self.origin: Origin | None = None
+        self.delivered: list[int] | None = None  # The tokens that it was resumed after.
+        self._detokenizer = Detokenizer(text.tokenizer, prompt.token_ids) if text.tokenizer else None
         self._stops, self._stop_ids = StopStrings(prompt.stop), frozenset(prompt.sampling.stop_token_ids)
         self._parser = MarkupParser(prompt.markup) if prompt.markup.is_possible else None
-        self._unread, self._offset = Completion(prompt.echo, index=index), len(prompt.echo)
+        self._unread, self._offset = (
+            Completion(prompt.echo, index=index, seed=prompt.sampling.seed),
+            len(prompt.echo),
+        )
         self._min_tokens, self._is_scored = prompt.sampling.min_tokens, prompt.sampling.HasField("logprobs")
 
     @property
     def usage(self) -> Usage:
         return Usage(len(self.prompt.token_ids), self.generated, self.cached_tokens)
 
+    def resume(self, delivered: inference_pb2.Delivered) -> None:
+        """Goes through what the client has, which brings text, stop strings and parser to where they were."""
+        weights_id, _, numerics_id = delivered.origin.partition("/")
+        self.origin = Origin(weights_id, numerics_id) if delivered.origin else None
+        self.delivered = list(delivered.token_ids)
+        if not self.prompt.max_tokens:
+            self._finish("length")
+        for token_id in self.delivered:
+            if self.finish_reason:
+                raise InvalidRequestError(f"resume: completion {delivered.index} has tokens after its end")
+            self._add(token_id)
+        sent = self.take_unread()
+        if (had := delivered.text_length if delivered.HasField("text_length") else len(sent.text)) != len(
+            sent.text
+        ):
+            if not 0 <= had < len(sent.text):
+                raise InvalidRequestError(
+                    f"resume: text_length is {had}, but the tokens give {len(sent.text)}"
+                )
+            if self.finish_reason:
+                self._finish(self.finish_reason)
+            self._unread.text = sent.text[had:]
+            self._announce(self)
+
+    @property
+    def has_news(self) -> bool:
+        unread = self._unread
+        return bool(unread.token_ids or unread.finish_reason or (unread.text and self.delivered is not None))
+
     def admitted(self, cached_tokens: int) -> None:
         if not self.timeline.admitted:
-            self.timeline.admitted, self.cached_tokens = time.monotonic(), cached_tokens
-            if tokenizer := self._text.tokenizer:
-                self._detokenizer = Detokenizer(tokenizer, self.prompt.token_ids)
+            self.timeline.admitted = time.monotonic()
+            self.cached_tokens = min(cached_tokens, len(self.prompt.token_ids))
+
+    def set_origin(self, origin: Origin) -> None:
+        self.origin, self._unread.origin = origin, "/".join(origin)
 
     def kv_arrived(self) -> None:
         self.timeline.kv_arrived = self.timeline.kv_arrived or time.monotonic()
@@ -79,6 +117,9 @@ class Choice:
                     entry = logprob_of(token_id, scores[position], self._offset, self._text.vocabulary)
                     self._unread.logprobs.append(entry)
                 self._add(token_id)
+        if self.finish_reason:
+            new_tokens = self.generated - len(self.delivered or ())
+            self._metrics.finished(self.finish_reason, timeline, self.usage, new_tokens)
         self._announce(self)
         return self.finish_reason is not None
 
@@ -124,7 +165,7 @@ class Choice:
         self.finish_reason = part.finish_reason = reason
         part.usage, part.seed = self.usage, self.prompt.sampling.seed
         part.timings, part.request_id = self.timeline.timings(), self._request_id
-        self._metrics.finished(reason, self.timeline, part.usage)
+        part.numerics_changed = self.origin is not None and self.origin.numerics_id == MIXED
 
 
 def logprob_of(token_id: int, score: pb.Score, text_offset: int, vocabulary: Vocabulary) -> TokenLogprob:

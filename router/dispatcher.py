@@ -1,131 +1,92 @@
-"""A request's life in the router: reports in, commands out. No I/O.
+"""A job's life in the router: reports and the time in, commands out. No I/O.
 
-    queued --Submit--> prefill worker --Admitted--> Receive to a decode worker, which pulls the KV
-                             | first token
-                             v
-                       Resume to the decode worker, now the owner --Arrived--> Release to the donor
+    waiting --Submit--> owner --Admitted--> Receive to the next worker, which pulls the KV so far
+                          | its last token, and a pause
+                          v
+               Resume to the receiver, now the owner --Arrived--> Release to the donor
+
+After a prefill, the owner pauses at its first token. In a drain it is told to Offer, decodes on
+while its KV is copied, and is told to Pause once that has Arrived.
 
 Only the owner makes tokens, and only the router changes the owner, so tokens cannot come out of
 order. Each placement has a key of its own, and events under a released key are ignored. Whenever
-a sequence has nowhere to go on, it is queued again with its tokens so far.
+a job has nowhere to go on, even because its worker died, it waits again with its tokens so far.
 """
 
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
-from kvrelay.errors import KvrelayError, OverloadedError, UnavailableError
+from kvrelay.errors import AbortedError, KvrelayError, OverloadedError, UnavailableError
 from kvrelay.settings import Placement
 from kvrelay.v1 import worker_pb2 as pb
-from router.placement import choose_route
+from router.jobs import MIXED, Job, Origin, Stay
+from router.placement import able_workers, choose_route, choose_taker
+from router.waiting import Waiting
 from router.workers import Demand, WorkerView
 
-NO_WORKER = "no worker is ready"
 
+@dataclass(frozen=True)
+class Patience:
+    """How many seconds a job may wait."""
 
-class Output(Protocol):
-    def admitted(self, cached_tokens: int) -> None: ...
-
-    def kv_arrived(self) -> None: ...
-
-    def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
-        """Takes new tokens, whose scores are in `report`, and says whether they end the completion."""
-
-    def reject(self, reason: str) -> None: ...
-
-    def fail(self, error: KvrelayError) -> None: ...
-
-
-class Job(NamedTuple):
-    id: str
-    sequence: pb.SequenceSpec
-    output: Output
-    # An earlier job with the same prompt. After its first token, this one will find the prompt cached.
-    follows: str | None = None
-
-
-@dataclass(eq=False)
-class _Stay:
-    """One placement of a request on one worker."""
-
-    key: str
-    request: "_Request"
-    worker: WorkerView
-    hands_off: bool = False
-    admitted: bool = False
-    arrived: bool = False
-
-
-@dataclass(eq=False)
-class _Request:
-    id: str
-    sequence: pb.SequenceSpec  # Grows as tokens come.
-    output: Output
-    epoch: int = 0
-    has_tokens: bool = False
-    followers: list[str] = field(default_factory=list)
-    owner: _Stay | None = None
-    receiver: _Stay | None = None  # The next owner.
-    donor: _Stay | None = None  # The last owner, until its KV has been copied.
-
-    @property
-    def is_running(self) -> bool:
-        return self.owner is not None and self.owner.admitted
+    for_its_turn: float
+    for_a_worker: float
 
 
 class Dispatcher:
-    """Commands collect in each worker's `outbox`."""
+    """Commands collect in each worker's `outbox`. Call `tick` several times a second."""
 
-    def __init__(self, placement: Placement, max_queued: int) -> None:
-        self.placement, self._max_queued = placement, max_queued
+    def __init__(self, placement: Placement, patience: Patience, now: float) -> None:
+        self.placement, self._patience, self._now = placement, patience, now
         self.workers: list[WorkerView] = []
-        self.requests: dict[str, _Request] = {}
-        self.queue: OrderedDict[str, _Request] = OrderedDict()
-        self._following: dict[str, _Request] = {}
-        self._stays: dict[str, _Stay] = {}
-
-    @property
-    def queued(self) -> int:
-        return len(self.queue) + len(self._following)
+        self.jobs: dict[str, Job] = {}
+        self.waiting = Waiting()
+        self.totals = Counter[str]()  # Of "failovers" and "migrations".
+        self._stays: dict[str, Stay] = {}
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        """Takes all of them or none."""
-        if not self.workers:
-            raise UnavailableError(NO_WORKER)
-        if self.queued >= self._max_queued:
-            raise OverloadedError(f"{self._max_queued} requests are already queued; try again later")
         for job in jobs:
-            request = self.requests[job.id] = _Request(job.id, job.sequence, job.output)
-            (self._following if job.follows else self.queue)[job.id] = request
+            self.jobs[job.id], job.submitted_at = job, self._now
+            self.waiting.add(job)
             if job.follows:
-                self.requests[job.follows].followers.append(job.id)
-        self._place_queued()
+                self.jobs[job.follows].followers.append(job.id)
+        self._place_waiting()
 
     def cancel(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
-            if request := self.requests.get(job_id):
-                self._end(request)
-        self._place_queued()
+            if job := self.jobs.get(job_id):
+                self._end(job)
+        self._place_waiting()
+
+    def fail_all(self, error: KvrelayError) -> None:
+        for job in list(self.jobs.values()):
+            self._fail(job, error)
 
     def add_worker(self, worker: WorkerView) -> None:
         self.workers.append(worker)
-        self._place_queued()
+        self.waiting.rescue(worker)
+        self._place_waiting()
 
     def remove_worker(self, worker: WorkerView) -> None:
         self.workers.remove(worker)
-        for stay in [stay for stay in self._stays.values() if stay.worker is worker]:
-            if stay is stay.request.owner:
-                self._fail(stay.request, f"worker {worker.info.id} was lost")
-            else:
+        for stay in reversed(self._stays_on(worker)):  # So that the oldest ends up first in line.
+            job = stay.job
+            if stay is job.receiver:
                 self._forget(stay)
-        if not self.workers:
-            for request in list(self.requests.values()):
-                self._fail(request, NO_WORKER)
-        self._place_queued()
+            elif stay.alone and stay.admitted and not worker.load.draining:
+                reason = "workers were lost three times while they ran it, the last time with nothing else"
+                self._fail(job, AbortedError(f"this request was stopped, because {reason}"))
+            else:
+                if stay is job.owner and not worker.load.draining:
+                    job.count_loss()
+                self.totals["failovers"] += 1
+                self._requeue(job)
+        self._place_waiting()
 
     def on_report(self, worker: WorkerView, report: pb.AttachResponse) -> None:
-        worker.load = report.load
+        was_draining, worker.load = worker.load.draining, report.load
         for event in report.events:
             if (stay := self._stays.get(event.key)) is None:
                 continue
@@ -137,117 +98,163 @@ class Dispatcher:
                 case "admitted":
                     self._on_admitted(stay, event.admitted.cached_tokens)
                 case "arrived":
-                    stay.arrived = True
-                    stay.request.output.kv_arrived()
-                    self._release_donor_if_copied(stay.request)
+                    self._on_arrived(stay, event.arrived.tokens)
                 case "dropped":
-                    self._on_dropped(stay)
+                    self._on_dropped(stay, event.dropped)
                 case "rejected":
-                    self._end(stay.request)
-                    stay.request.output.reject(event.rejected.reason)
-        self._place_queued()
+                    self._end(stay.job)
+                    stay.job.output.reject(event.rejected.reason)
+        if worker.load.draining and not was_draining:
+            self._evacuate(worker)
+        self._place_waiting()
 
-    def _place_queued(self) -> None:
-        while request := next(iter(self.queue.values()), None):
-            sequence = request.sequence
-            max_length = sequence.prompt_length + sequence.sampling.max_tokens
-            if (
-                route := choose_route(self.placement, self.workers, len(sequence.token_ids), max_length)
-            ) is None:
+    def tick(self, now: float) -> None:
+        self._now, patience = now, self._patience
+        for job in self.waiting.stranded_before(now - patience.for_a_worker):
+            self._fail(job, self._why_stranded(job))
+        expiry = now - patience.for_its_turn
+        # One that has begun is owed its end.
+        for job in [job for job in self.waiting.in_line if job.submitted_at <= expiry and not job.origin]:
+            self._fail(job, OverloadedError(f"no worker had room within {patience.for_its_turn:g} s"))
+        for worker in self.workers:
+            if worker.load.draining:
+                self._evacuate(worker)
+        self._place_waiting()
+
+    def _place_waiting(self) -> None:
+        while job := self.waiting.first:
+            if not (able := able_workers(job, self.workers)):
+                self.waiting.strand(job, self._now)
+                continue
+            if (route := choose_route(self.placement, job, able)) is None:
                 return
-            del self.queue[request.id]
-            owner = request.owner = self._begin_stay(request, route.worker, route.demand)
+            self.waiting.remove(job)
+            owner = job.owner = self._begin_stay(job, route.worker, route.demand)
             if route.receiver:
-                owner.hands_off = True
-                request.receiver = self._begin_stay(request, *route.receiver)
-            submit = pb.Command.Submit(sequence=sequence, hand_off=owner.hands_off)
-            owner.worker.outbox.append(pb.Command(key=owner.key, submit=submit))
+                owner.hands_off, job.receiver = True, self._begin_stay(job, *route.receiver)
+            submit = pb.Command.Submit(sequence=job.sequence, hand_off=owner.hands_off, alone=owner.alone)
+            _send(owner, submit=submit)
 
-    def _on_admitted(self, owner: _Stay, cached_tokens: int) -> None:
-        request, was_admitted, owner.admitted = owner.request, owner.admitted, True
-        request.output.admitted(cached_tokens)
-        if (receiver := request.receiver) and not was_admitted:
-            receiver.admitted = True
-            receive = pb.Command.Receive(
-                sequence=request.sequence, source_address=owner.worker.address, source_key=owner.key
-            )
-            receiver.worker.outbox.append(pb.Command(key=receiver.key, receive=receive))
+    def _evacuate(self, worker: WorkerView) -> None:
+        """What cannot move yet stays, and is tried again at the next tick."""
+        for stay in reversed(self._stays_on(worker)):
+            job = stay.job
+            if stay is not job.owner or not (able := able_workers(job, self.workers)):
+                continue
+            if not stay.admitted:
+                self._requeue(job)
+            elif not (stay.hands_off or stay.alone or job.receiver or job.donor) and (
+                taker := choose_taker(self.placement, job, worker, able)
+            ):
+                job.receiver = self._begin_stay(job, *taker)
+                _send(stay, offer=pb.Command.Offer())
 
-    def _on_tokens(self, stay: _Stay, tokens: pb.Event.Tokens) -> None:
-        request, token_ids = stay.request, tokens.token_ids[:]
-        known = request.sequence.token_ids
-        if stay is not request.owner or tokens.position != len(known):
-            self._fail(request, f"worker {stay.worker.info.id} sent a token out of turn")
+    def _on_admitted(self, owner: Stay, cached_tokens: int) -> None:
+        job, owner.admitted = owner.job, True
+        job.output.admitted(cached_tokens)
+        if owner.alone:  # From here on, the worker's loss is this job's doing.
+            _send(owner, resume=pb.Command.Resume())
+        elif (receiver := job.receiver) and not receiver.told:
+            receiver.admitted, receiver.told = True, job.length
+            source = {"source_address": owner.worker.address, "source_key": owner.key}
+            _send(receiver, receive=pb.Command.Receive(sequence=job.sequence, **source))
+
+    def _on_tokens(self, stay: Stay, tokens: pb.Event.Tokens) -> None:
+        job, token_ids = stay.job, tokens.token_ids[:]
+        known = job.sequence.token_ids
+        if stay is not job.owner or tokens.position != len(known):
+            self._fail(job, KvrelayError(f"worker {stay.worker.info.id} sent a token out of turn"))
             return
         known.extend(token_ids)
-        if not request.has_tokens:
-            request.has_tokens = True
-            request.sequence.score_prompt = False
-            self._queue_followers(request)
-        if request.output.push(token_ids, tokens):
-            self._end(request)
-        elif receiver := request.receiver:
-            request.donor, request.owner, request.receiver = stay, receiver, None
-            resume = pb.Command.Resume(token_ids=token_ids)
-            receiver.worker.outbox.append(pb.Command(key=receiver.key, resume=resume))
-            self._release_donor_if_copied(request)
-        elif stay.hands_off:
-            self._requeue(request)
+        if not stay.has_tokens:
+            self._on_first_tokens(stay)
+        if job.output.push(token_ids, tokens):
+            self._end(job)
+        elif tokens.paused and (receiver := job.receiver) and receiver.told:
+            _send(receiver, resume=pb.Command.Resume(token_ids=known[receiver.told :]))
+            job.donor, job.owner, job.receiver, receiver.told = stay, receiver, None, len(known)
+            self._release_donor_if_copied(job)
+        elif tokens.paused or (stay.alone and not job.is_suspect):
+            self._requeue(job)
 
-    def _on_dropped(self, stay: _Stay) -> None:
-        was_owner = stay is stay.request.owner
+    def _on_first_tokens(self, stay: Stay) -> None:
+        job, info, stay.has_tokens = stay.job, stay.worker.info, True
+        job.sequence.score_prompt = False
+        self.waiting.call_followers(job)
+        is_alike = job.origin is None or job.origin.numerics_id == info.numerics_id
+        if job.origin != (origin := Origin(info.weights_id, info.numerics_id if is_alike else MIXED)):
+            job.origin = origin
+            job.output.set_origin(origin)
+
+    def _on_arrived(self, stay: Stay, tokens: int) -> None:
+        job, stay.arrived = stay.job, tokens
+        job.output.kv_arrived()
+        if stay is job.receiver and job.owner and not job.owner.hands_off:
+            job.owner.hands_off = True
+            self.totals["migrations"] += 1
+            _send(job.owner, pause=pb.Command.Pause())
+        self._release_donor_if_copied(job)
+
+    def _on_dropped(self, stay: Stay, dropped: pb.Event.Dropped) -> None:
+        job, was_receiver = stay.job, stay is stay.job.receiver
+        job.failed_moves += dropped.move_failed
         self._forget(stay)
-        if was_owner:
-            self._requeue(stay.request)
+        if not (was_receiver or job.owner):
+            self._requeue(job)
 
-    def _release_donor_if_copied(self, request: _Request) -> None:
-        if request.donor and request.owner and request.owner.arrived:
-            self._release(request.donor)
+    def _release_donor_if_copied(self, job: Job) -> None:
+        # The last token has no KV yet.
+        if job.donor and job.owner and job.owner.arrived >= job.owner.told - 1:
+            self._release(job.donor)
 
-    def _requeue(self, request: _Request) -> None:
-        self._release_all(request)
-        self._queue_first(request)
+    def _why_stranded(self, job: Job) -> KvrelayError:
+        waited = f"within {self._patience.for_a_worker:g} s"
+        ready = {worker.info.weights_id for worker in self.workers if not worker.load.draining}
+        if job.origin and ready and job.origin.weights_id not in ready:
+            return AbortedError(f"the weights that this reply began on are gone, and did not return {waited}")
+        return UnavailableError(f"no worker that can run this request was ready {waited}")
 
-    def _queue_followers(self, leader: _Request) -> None:
-        while leader.followers:
-            if follower := self._following.pop(leader.followers.pop(), None):
-                self._queue_first(follower)
+    def _requeue(self, job: Job) -> None:
+        self._release_all(job)
+        self.waiting.add_first(job)
 
-    def _queue_first(self, request: _Request) -> None:
-        self.queue[request.id] = request
-        self.queue.move_to_end(request.id, last=False)
+    def _fail(self, job: Job, error: KvrelayError) -> None:
+        self._end(job)
+        job.output.fail(error)
 
-    def _fail(self, request: _Request, reason: str) -> None:
-        self._end(request)
-        request.output.fail(UnavailableError(reason))
+    def _end(self, job: Job) -> None:
+        self._release_all(job)
+        self.waiting.call_followers(job)
+        self.waiting.remove(job)
+        del self.jobs[job.id]
 
-    def _end(self, request: _Request) -> None:
-        self._release_all(request)
-        self._queue_followers(request)
-        self.queue.pop(request.id, None)
-        self._following.pop(request.id, None)
-        del self.requests[request.id]
+    def _stays_on(self, worker: WorkerView) -> list[Stay]:
+        return [stay for stay in self._stays.values() if stay.worker is worker]
 
-    def _begin_stay(self, request: _Request, worker: WorkerView, demand: Demand) -> _Stay:
-        request.epoch += 1
-        key = f"{request.id}/{request.epoch}"
+    def _begin_stay(self, job: Job, worker: WorkerView, demand: Demand) -> Stay:
+        job.epoch += 1
+        key = f"{job.id}/{job.epoch}"
         worker.promise(key, demand)
-        self._stays[key] = _Stay(key, request, worker)
+        self._stays[key] = Stay(key, job, worker, demand.alone)
         return self._stays[key]
 
-    def _release_all(self, request: _Request) -> None:
-        for stay in (request.owner, request.receiver, request.donor):
+    def _release_all(self, job: Job) -> None:
+        for stay in (job.owner, job.receiver, job.donor):
             if stay:
                 self._release(stay)
 
-    def _release(self, stay: _Stay) -> None:
-        stay.worker.outbox.append(pb.Command(key=stay.key, release=pb.Command.Release()))
+    def _release(self, stay: Stay) -> None:
+        _send(stay, release=pb.Command.Release())
         self._forget(stay)
 
-    def _forget(self, stay: _Stay) -> None:
+    def _forget(self, stay: Stay) -> None:
         del self._stays[stay.key]
         stay.worker.settle(stay.key)
-        request = stay.request
-        request.owner, request.receiver, request.donor = (
-            None if other is stay else other for other in (request.owner, request.receiver, request.donor)
+        job = stay.job
+        job.owner, job.receiver, job.donor = (
+            None if other is stay else other for other in (job.owner, job.receiver, job.donor)
         )
+
+
+def _send(stay: Stay, **kind: Any) -> None:
+    stay.worker.outbox.append(pb.Command(key=stay.key, **kind))

@@ -1,18 +1,26 @@
-"""Opens a router's two ports and serves them."""
+"""Opens a router's two ports and serves them, until it has drained."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from kvrelay.rpc import bind, join_address, listening_socket
 from kvrelay.settings import Settings
+from kvrelay.tasks import until_one_ends
 from kvrelay.tls import Identity
 from router.access import Keys
 from router.grpc_api import GrpcApi
 from router.http_api import http_app
 from router.router import Router
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.2
+# For last messages to leave.
+_CLOSING_SECONDS = 1
 
 
 class _HttpServer(uvicorn.Server):
@@ -27,7 +35,7 @@ class Doors:
         host, keys, identity = settings.host, Keys(settings), None
         if settings.ssl_certfile and settings.ssl_keyfile:
             identity = Identity(settings.ssl_certfile, settings.ssl_keyfile)
-        self._router, self._grpc = router, GrpcApi(router, keys)
+        self._router, self._grpc, self._drain_seconds = router, GrpcApi(router, keys), settings.drain_seconds
         self._socket = listening_socket(host, settings.port, "--port or --host")
         secure = "s" if identity else ""
         self.http_url = f"http{secure}://{join_address(host, self._socket.getsockname()[1])}"
@@ -44,34 +52,51 @@ class Doors:
             proxy_headers=False,
             # Longer than clients and load balancers keep one idle, so they never reuse a closed connection.
             timeout_keep_alive=120,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
         )
         config.load()
         config.ssl = identity.http_context() if identity else None
         self._http = _HttpServer(config)
-        self._health_updated = asyncio.Condition()
+        self._health_updated, self._draining = asyncio.Condition(), asyncio.Event()
         self._workers_announced = 0
 
+    def drain(self) -> None:
+        self._router.admission.is_closed = True
+        self._draining.set()
+
     async def serve(self) -> None:
-        """Runs until it is cancelled."""
         await self._grpc.update_health()
         await self._grpc.server.start()
+        grace = None
         try:
-            await asyncio.gather(self._http.serve([self._socket]), self._follow_membership())
+            await until_one_ends(self._http.serve([self._socket]), self._keep_time(), self._drained())
+            grace = _CLOSING_SECONDS
         finally:
-            await self._grpc.server.stop(None)
-            if self._http.started:
-                self._http.force_exit = True
-                await self._http.shutdown([self._socket])
+            self._http.force_exit = grace is None
+            closing = [self._http.shutdown([self._socket])] if self._http.started else []
+            await asyncio.gather(self._grpc.server.stop(grace), *closing)
 
     async def wait_for_workers(self, count: int) -> None:
         async with self._health_updated:
             await self._health_updated.wait_for(lambda: self._workers_announced >= count)
 
-    async def _follow_membership(self) -> None:
+    async def _drained(self) -> None:
+        await self._draining.wait()
+        log.info("draining: %d completion(s) to finish", self._router.admission.completions)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._drain_seconds), self._health_updated:
+                await self._health_updated.wait_for(lambda: not self._router.admission.completions)
+        self._router.give_up()
+
+    async def _keep_time(self) -> None:
         changed = self._router.links.membership_changed
-        while await changed.wait():
+        while True:
             changed.clear()
+            self._router.tick()
             async with self._health_updated:
                 self._workers_announced = self._router.worker_count
                 await self._grpc.update_health()
                 self._health_updated.notify_all()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await changed.wait()

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -15,12 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.errors import InvalidRequestError, KvrelayError
+from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError
 from kvrelay.replies import status_as_dict
-from kvrelay.v1 import inference_pb2 as pb
 from router.access import Caller, Keys, request_id_of
+from router.admission import Ticket
 from router.live_page import add_live_page
-from router.openai.replies import END_OF_STREAM, Shaper, as_event, error_json
+from router.openai.generating import Generating
+from router.openai.replies import error_json
 from router.openai.requests import (
     Body,
     ChatRequest,
@@ -29,18 +29,18 @@ from router.openai.requests import (
     Generation,
     TokenizeRequest,
 )
-from router.reply import shaped
 from router.router import Router
 from router.validation import MAX_REQUEST_BYTES
 
 _Body = TypeVar("_Body", bound=Body)
 _BODIES = (ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest)
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds tokens back.
-]
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    500: {"X-Should-Retry": "false"},  # OpenAI's clients would send a worker's killer twice more.
+    503: {"Retry-After": "1"},
+}
+_UPLOAD_SECONDS = 60
 
 
 def http_app(router: Router, keys: Keys) -> ASGIApp:
@@ -50,28 +50,32 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
     def caller_of(request: Request) -> Caller:
         return keys.caller(request.headers, request.scope["request_id"])
 
-    def post(path: str, kind: type[_Body], answer: Callable[[_Body, Caller], Awaitable[Response]]) -> None:
-        """Reads the body itself, so that the key and the size are checked first."""
+    def post(
+        path: str, kind: type[_Body], answer: Callable[[_Body, Caller, Ticket], Awaitable[ASGIApp]]
+    ) -> None:
+        """Reads the body itself, so that the key, the queue and the size are checked first."""
 
         async def endpoint(request: Request) -> Response:
-            caller, body = caller_of(request), kind.parse(await _read_body(request))
-            router.check_model(body.model)
-            return await answer(body, caller)
+            async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+                with router.admitting(caller := caller_of(request)) as ticket:
+                    body = kind.parse(await _read_body(request, ticket))
+                    router.check_model(body.model)
+                    await (await answer(body, caller, ticket))(scope, receive, send)
+
+            return _Later(respond)
 
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
         described = {"requestBody": {"required": True, "content": content}}
         app.add_api_route(path, endpoint, methods=["POST"], name=kind.__name__, openapi_extra=described)
 
-    async def generate(body: Generation, caller: Caller) -> Response:
-        return _Generating(router, body, body.pack(), caller)
+    async def generate(body: Generation, caller: Caller, ticket: Ticket) -> ASGIApp:
+        return Generating(router, body, caller, ticket)
 
-    async def tokenize(body: TokenizeRequest, _: Caller) -> Response:
-        tokens = await router.tokenize(body.pack())
-        return _json(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": router.model_info().max_model_len}
-        )
+    async def tokenize(body: TokenizeRequest, *_: object) -> ASGIApp:
+        tokens, limit = await router.tokenize(body.pack()), router.model_info().max_model_len
+        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
-    async def detokenize(body: DetokenizeRequest, _: Caller) -> Response:
+    async def detokenize(body: DetokenizeRequest, *_: object) -> ASGIApp:
         return _json({"prompt": await router.detokenize(body.tokens)})
 
     post("/v1/chat/completions", ChatRequest, generate)
@@ -101,7 +105,8 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        router.model_info()  # Raises while there is no worker.
+        if reason := router.why_unready:
+            raise UnavailableError(reason)
         return _json({"status": "ok"})
 
     @app.get("/metrics")
@@ -118,47 +123,15 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
     return _with_request_id(app)
 
 
-class _Generating(Response):
-    """Sends nothing before the first token, so that until then a failure can set the status."""
+class _Later(Response):
+    """Lets an endpoint hold on to something until all of its response has been sent."""
 
-    def __init__(self, router: Router, body: Generation, request: pb.GenerateRequest, caller: Caller) -> None:
+    def __init__(self, respond: ASGIApp) -> None:
         super().__init__()
-        self._router, self._body, self._request, self._caller = router, body, request, caller
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        # After the body, the only message is that the client or the response is gone.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            answering.cancel()
-        if answering.done():
-            answering.result()
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
-        try:
-            async with self._router.serving(self._request, self._caller) as reply:
-                shaper = Shaper(self._body, reply, self._router.model_name)
-                if not self._body.stream:
-                    whole = await reply.whole()
-                    content = await shaped(partial(shaper.whole, whole), whole)
-                    await Response(content, media_type="application/json")(scope, receive, send)
-                    return
-                async for part in reply.parts():
-                    event = await shaped(partial(shaper.event, part), [part])
-                    if not begun:
-                        begun = True
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-                ending = shaper.last_events()
-        except KvrelayError as error:
-            if not begun:
-                raise
-            ending = as_event(error_json(error)) + END_OF_STREAM
-        await send({"type": "http.response.body", "body": ending})
+        await self._respond(scope, receive, send)
 
 
 def _with_request_id(app: ASGIApp) -> ASGIApp:
@@ -187,13 +160,17 @@ def _json(content: object, status: int = 200, headers: Any = None) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, ticket: Ticket) -> bytes:
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if max(declared, len(body)) > MAX_REQUEST_BYTES:
-                raise InvalidRequestError(f"body: larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if max(declared, len(body)) > MAX_REQUEST_BYTES:
+                    raise InvalidRequestError(f"body: larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+                ticket.resize(1, len(body))
     except ClientDisconnect:
         raise InvalidRequestError("body: cut short") from None
+    except TimeoutError:
+        raise InvalidRequestError(f"body: not sent within the limit of {_UPLOAD_SECONDS} s") from None
     return bytes(body)

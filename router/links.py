@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.network import Network
+from kvrelay.network import PROTOCOL_VERSION, Network
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from router.dispatcher import Dispatcher
@@ -16,23 +16,31 @@ from router.workers import WorkerView
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = 0.25
 
 
 class Links:
     def __init__(self, dispatcher: Dispatcher, network: Network) -> None:
         self.membership_changed = asyncio.Event()
         self._dispatcher, self._network = dispatcher, network
+        self._listed: Collection[str] = ()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._has_mail: dict[WorkerView, asyncio.Event] = {}
+        self._gone: dict[WorkerView, asyncio.Event] = {}
 
     def connect(self, addresses: Collection[str]) -> None:
-        """Keeps a link to each of these workers, and to no other."""
-        for address in self._tasks.keys() - addresses:
-            self._tasks.pop(address).cancel()
+        """Keeps trying these workers. A link that works stays, listed or not, so a bad list harms nothing."""
+        self._listed = addresses
         for address in addresses:
             if address not in self._tasks:
                 self._tasks[address] = asyncio.create_task(self._keep_link(address))
+
+    def close(self) -> None:
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+
+    async def wait_until_gone(self, worker: WorkerView) -> None:
+        await self._gone[worker].wait()
 
     def flush(self) -> None:
         """Call after anything that may have made the dispatcher give commands."""
@@ -41,29 +49,40 @@ class Links:
                 has_mail.set()
 
     async def _keep_link(self, address: str) -> None:
-        last_complaint = None
-        while True:
+        last_complaint: object = None
+        while address in self._listed:
             async with self._network.channel(address) as channel:
                 call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
                 try:
                     hello = await anext(reports := aiter(call))
-                    last_complaint = None
-                    await self._converse(address, call, hello, reports)
+                    if abs((version := hello.info.protocol_version) - PROTOCOL_VERSION) <= 1:
+                        last_complaint = None
+                        await self._converse(address, call, hello, reports)
+                    elif last_complaint != (last_complaint := version):
+                        log.warning(
+                            "%s speaks protocol %d, too far from %d", address, version, PROTOCOL_VERSION
+                        )
+                except StopAsyncIteration:  # It is on its way out.
+                    pass
                 except grpc.aio.AioRpcError as error:
                     if last_complaint != (last_complaint := error.code()):
                         log.warning("no link to the worker at %s: %s", address, error.details())
                 except Exception:
                     log.exception("dropped the link to %s", address)
             await asyncio.sleep(_RETRY_SECONDS)
+        del self._tasks[address]
 
     async def _converse(
         self, address: str, call: Any, hello: pb.AttachResponse, reports: AsyncIterator[pb.AttachResponse]
     ) -> None:
+        if any(other.info.id == hello.info.id for other in self._dispatcher.workers):
+            return  # It is listed under two addresses.
         worker = WorkerView(address, hello.info, hello.load)
         self._warn_if_unlike(worker.info)
-        self._has_mail[worker] = asyncio.Event()
+        self._has_mail[worker], self._gone[worker] = asyncio.Event(), asyncio.Event()
         sender = asyncio.create_task(self._send_commands(worker, call))
         self._dispatcher.add_worker(worker)
+        log.info("%s has joined, at %s", worker.info.id, address)
         try:
             self.membership_changed.set()
             self.flush()
@@ -71,8 +90,10 @@ class Links:
                 self._dispatcher.on_report(worker, report)
                 self.flush()
         finally:
+            log.info("%s has left", worker.info.id)
             sender.cancel()
             del self._has_mail[worker]
+            self._gone.pop(worker).set()
             self._dispatcher.remove_worker(worker)
             self.membership_changed.set()
             self.flush()

@@ -96,7 +96,7 @@ class Metrics:
         self._generated.inc(count)
         self._gap.observe(gap)
 
-    def finished(self, reason: str, timeline: Timeline, usage: Usage) -> None:
+    def finished(self, reason: str, timeline: Timeline, usage: Usage, new_tokens: int) -> None:
         self._successes.labels(self._model_name, "length" if reason == "length" else "stop").inc()
         self._whole.observe(timeline.last_token - timeline.arrived)
         self._inference.observe(timeline.last_token - timeline.admitted)
@@ -104,7 +104,7 @@ class Metrics:
         self._prompt_length.observe(usage.prompt_tokens)
         self._reply_length.observe(usage.completion_tokens)
         if timeline.second_token:
-            self._per_token.observe(decode / (usage.completion_tokens - 1))
+            self._per_token.observe(decode / (new_tokens - 1))
 
     def failed(self, code: str) -> None:
         self._failures.labels(self._model_name, code).inc()
@@ -121,14 +121,14 @@ class _ClusterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         dispatcher, workers = self._dispatcher, [worker.status() for worker in self._dispatcher.workers]
-        running = sum(request.is_running for request in dispatcher.requests.values())
+        running = sum(job.is_running for job in dispatcher.jobs.values())
         pools = [[w for w in workers if w.role == role] for role in {worker.role for worker in workers}]
         usages = [
             sum(w.kv_blocks_used for w in pool) / sum(w.kv_blocks_total for w in pool) for pool in pools
         ]
         for name, meaning, value in (
             ("num_requests_running", "Completions that a worker has taken up.", running),
-            ("num_requests_waiting", "The others.", len(dispatcher.requests) - running),
+            ("num_requests_waiting", "The others.", len(dispatcher.jobs) - running),
             (
                 "kv_cache_usage_perc",
                 "Share of blocks in use in the fuller pool, from 0 to 1.",
@@ -138,6 +138,12 @@ class _ClusterCollector(Collector):
             gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
             yield gauge
+        for name, meaning in (("failovers", "Losses of a worker."), ("migrations", "Moves by a drain.")):
+            counter = CounterMetricFamily(
+                f"kvrelay:{name}", f"{meaning} By completion.", labels=["model_name"]
+            )
+            counter.add_metric([self._model_name], dispatcher.totals[name])
+            yield counter
 
         def per_worker(kind: Any, name: str, meaning: str, **fields: str) -> Metric:
             """With several fields, a `source` label tells them apart."""

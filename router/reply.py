@@ -5,8 +5,9 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.types import Completion, TokenLogprob, Usage
+from kvrelay.v1 import inference_pb2 as pb
 from router.access import Caller
 from router.choice import Choice, logprob_of
 from router.intake import ReadyPrompt
@@ -38,6 +39,8 @@ class Reply:
             Choice(index, prompts[index // n], caller, text, metrics, self._announce)
             for index in range(len(prompts) * n)
         ]
+        self._running = set(self.choices)
+        self.on_end: Callable[[], None] = lambda: None
 
     @property
     def usage(self) -> Usage:
@@ -49,34 +52,50 @@ class Reply:
             sum(choice.cached_tokens for choice in firsts),
         )
 
+    @property
+    def is_finished(self) -> bool:
+        return all(choice.finish_reason for choice in self.choices)
+
+    def resume(self, delivered: Iterable[pb.Delivered]) -> None:
+        for one in delivered:
+            if not 0 <= one.index < len(self.choices) or self.choices[one.index].delivered is not None:
+                raise InvalidRequestError(
+                    f"resume: index {one.index} is repeated, or not one of the request's"
+                )
+            self.choices[one.index].resume(one)
+        self._running = {choice for choice in self.choices if not choice.finish_reason}
+
     async def parts(self) -> AsyncIterator[Completion]:
         """If one choice fails, it gives what came before and then raises."""
-        unfinished, begun = len(self.choices), set[Choice]()
-        while unfinished:
-            if self.error and not self._ready:
-                raise self.error
+        begun = set[Choice]()
+        while self._ready or (self._running and not self.error):
             await self._next_turn(is_due=bool(self._ready))
             ready, self._ready = self._ready, {}
             for choice in ready:
-                part = choice.take_unread()
-                if part.token_ids or part.finish_reason:
-                    if choice.prompt.offsets and choice not in begun:
+                if choice.has_news:
+                    part = choice.take_unread()
+                    if choice.prompt.offsets and choice.delivered is None and choice not in begun:
                         begun.add(choice)
                         part.prompt_logprobs = await self._prompt_logprobs(choice.prompt)
-                    unfinished -= part.finish_reason is not None
                     yield part
+        if self.error:
+            raise self.error
 
     async def whole(self) -> list[Completion]:
         """Reads nothing until all choices have ended, so that each comes as one part."""
         self._wakes_for_tokens = False
-        while not (self.error or all(choice.finish_reason for choice in self.choices)):
+        while self._running and not self.error:
             await self._next_turn(is_due=False)
         return sorted([part async for part in self.parts()], key=lambda part: part.index)
 
     def _announce(self, choice: Choice) -> None:
         self._ready[choice] = None
-        self.error = self.error or choice.error
-        if self._waiter and (self._wakes_for_tokens or choice.finish_reason or choice.error):
+        if has_ended := choice.finish_reason or choice.error:
+            self._running.discard(choice)
+            self.error = self.error or choice.error
+            if self.error or not self._running:
+                self.on_end()
+        if self._waiter and (self._wakes_for_tokens or has_ended):
             self._pacer.wake(self._waiter)
             self._waiter = None
 

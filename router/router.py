@@ -8,12 +8,19 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import asdict
+from functools import partial
 
-from opentelemetry.trace import Span, StatusCode
+from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
 
-from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, UnknownModelError
+from kvrelay.errors import (
+    AbortedError,
+    InvalidRequestError,
+    KvrelayError,
+    UnavailableError,
+    UnknownModelError,
+)
 from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvrelay.tracing import Tracing, traceparent_of
@@ -23,8 +30,11 @@ from kvrelay.v1 import worker_pb2
 from kvrelay.vocabulary import GrammarError
 from router import intake, validation
 from router.access import Caller
-from router.dispatcher import NO_WORKER, Dispatcher, Job
+from router.admission import SHUTTING_DOWN, Admission, Ticket
+from router.dispatcher import Dispatcher, Patience
 from router.grammars import Grammar
+from router.intake import ReadyPrompt
+from router.jobs import Job
 from router.links import Links
 from router.metrics import Metrics
 from router.pacer import Pacer
@@ -34,30 +44,79 @@ from router.text import ModelText
 log = logging.getLogger(__name__)
 
 
+_NO_WORKER = "no worker is ready"
+# For a client to read the rest of a reply that has ended.
+READ_SECONDS = 60
+# As Python's integers, in the prompt that choices share.
+_BYTES_PER_TOKEN = 40
+
+
 class Router:
     def __init__(self, settings: Settings, text: ModelText) -> None:
         self.model_name, self._text = settings.public_name, text
-        self._dispatcher = Dispatcher(settings.placement, settings.max_queued_requests)
-        self.links = Links(self._dispatcher, Network(settings))
-        self.metrics = Metrics(self.model_name, self._dispatcher)
+        patience = Patience(settings.max_queue_seconds, settings.worker_wait_seconds)
+        self._dispatcher = dispatcher = Dispatcher(settings.placement, patience, time.monotonic())
+        self.admission = Admission(
+            settings.max_queued_requests, lambda: len(dispatcher.jobs) - len(dispatcher.waiting)
+        )
+        self.links = Links(dispatcher, Network(settings))
+        self.metrics = Metrics(self.model_name, dispatcher)
         self._pacer = Pacer()
         self._tracing = Tracing("router", settings.otlp_traces_endpoint)
+        self._last_info: ModelInfo | None = None
 
     @property
     def worker_count(self) -> int:
-        return len(self._dispatcher.workers)
+        return sum(not worker.load.draining for worker in self._dispatcher.workers)
+
+    @property
+    def why_unready(self) -> str | None:
+        return SHUTTING_DOWN if self.admission.is_closed else None if self.worker_count else _NO_WORKER
+
+    def tick(self) -> None:
+        self._dispatcher.tick(time.monotonic())
+        self.links.flush()
+        if self.worker_count:
+            self.model_info()
+
+    def give_up(self) -> None:
+        self._dispatcher.fail_all(UnavailableError(SHUTTING_DOWN))
+        self.links.flush()
+
+    @contextmanager
+    def admitting(self, caller: Caller) -> Iterator[Ticket]:
+        """Enter it before reading a request, and leave it when all of the reply has been sent."""
+        with ExitStack() as stack:
+            try:
+                ticket = stack.enter_context(self.admission.ticket())
+            except KvrelayError as error:
+                self._record(caller, None, error.code, INVALID_SPAN)
+                raise
+            yield ticket
 
     @asynccontextmanager
-    async def serving(self, request: intake.GenerateRequest, caller: Caller) -> AsyncIterator[Reply]:
-        """Leaving the block, however that happens, cancels what has not ended."""
+    async def serving(
+        self, request: intake.GenerateRequest, caller: Caller, ticket: Ticket
+    ) -> AsyncIterator[Reply]:
+        """Leaving the block, however that happens, cancels what has not ended.
+
+        It raises `TimeoutError` if the client does not read the end of the reply.
+        """
         span = self._tracing.start("generate", caller.traceparent, request_id=caller.request_id)
         reply, jobs, outcome = None, [], "cancelled"
         try:
-            reply = await self._accept(request, caller)
-            jobs = list(_jobs(reply, request.cache_salt, traceparent_of(span)))
+            ticket.resize(1, size := request.ByteSize())
+            reply, model = await self._accept(request, caller)
+            jobs = list(_jobs(reply, request.cache_salt, traceparent_of(span), model))
+            size += _BYTES_PER_TOKEN * reply.usage.prompt_tokens + sum(
+                job.sequence.ByteSize() for job in jobs
+            )
+            ticket.resize(len(reply.choices), size)
             self._dispatcher.submit(jobs)
             self.links.flush()
-            yield reply
+            async with asyncio.timeout(None) as reading:
+                reply.on_end = partial(_start_clock, reading)
+                yield reply
         except KvrelayError as error:
             outcome = error.code
             raise
@@ -65,6 +124,17 @@ class Router:
             self._dispatcher.cancel([job.id for job in jobs])
             self.links.flush()
             self._record(caller, reply, outcome, span)
+
+    async def drain_worker(self, worker_id: str) -> None:
+        workers = self._dispatcher.workers
+        if not (worker := next((worker for worker in workers if worker.info.id == worker_id), None)):
+            known = ", ".join(sorted(worker.info.id for worker in workers)) or "none"
+            raise InvalidRequestError(f"worker_id: there is no {worker_id[:100]!r}; the workers are: {known}")
+        worker.outbox.append(worker_pb2.Command(drain=worker_pb2.Command.Drain()))
+        self.links.flush()
+        await self.links.wait_until_gone(worker)
+        if not worker.load.draining:
+            raise AbortedError(f"the link to {worker_id} was lost before it began to drain")
 
     async def tokenize(self, prompt: pb.Prompt) -> list[int]:
         return await asyncio.to_thread(intake.tokenize, prompt, self._text)
@@ -79,16 +149,21 @@ class Router:
             raise UnknownModelError(f"model: {name[:100]!r} is not served here; {self.model_name!r} is")
 
     def model_info(self) -> ModelInfo:
-        """Limits are the least of any worker's, so that a request can run wherever it lands."""
-        if not (workers := [worker.info for worker in self._dispatcher.workers]):
-            raise UnavailableError(NO_WORKER)
-        return ModelInfo(
-            name=self.model_name,
-            max_model_len=min(worker.max_sequence_tokens for worker in workers),
-            vocab_size=min(worker.vocab_size for worker in workers),
-            eos_token_ids=self._text.eos_token_ids,
-            has_chat_template=self._text.chat.exists,
-        )
+        """Limits are the least of any worker's, so that a request can run wherever it lands.
+
+        While there is no worker the last limits stand, so that requests can wait for one.
+        """
+        if workers := [worker.info for worker in self._dispatcher.workers if not worker.load.draining]:
+            self._last_info = ModelInfo(
+                name=self.model_name,
+                max_model_len=min(worker.max_sequence_tokens for worker in workers),
+                vocab_size=min(worker.vocab_size for worker in workers),
+                eos_token_ids=self._text.eos_token_ids,
+                has_chat_template=self._text.chat.exists,
+            )
+        if not self._last_info:
+            raise UnavailableError(_NO_WORKER)
+        return self._last_info
 
     def status(self) -> pb.GetStatusResponse:
         dispatcher = self._dispatcher
@@ -97,17 +172,29 @@ class Router:
         )
         return pb.GetStatusResponse(
             placement=dispatcher.placement,
-            requests=len(dispatcher.requests),
-            queued=dispatcher.queued,
+            requests=len(dispatcher.jobs),
+            queued=len(dispatcher.waiting),
+            failovers=dispatcher.totals["failovers"],
+            migrations=dispatcher.totals["migrations"],
             workers=[worker.status() for worker in workers],
         )
 
-    async def _accept(self, request: intake.GenerateRequest, caller: Caller) -> Reply:
+    async def _accept(self, request: intake.GenerateRequest, caller: Caller) -> tuple[Reply, ModelInfo]:
         self.check_model(request.model)
-        prompts, n = await asyncio.to_thread(intake.read_request, request, self._text, self.model_info())
-        for grammar in {prompt.grammar for prompt in prompts if prompt.grammar}:
+        model = self.model_info()
+
+        def read() -> Reply:
+            prompts, n = intake.read_request(request, self._text, model)
+            reply = Reply(prompts, n, caller, self._text, self.metrics, self._pacer)
+            if isinstance(request, pb.GenerateStreamRequest) and request.resume:
+                validation.check_resume(request, model)
+                reply.resume(request.resume)
+            return reply
+
+        reply = await asyncio.to_thread(read)
+        for grammar in {choice.prompt.grammar for choice in reply.choices if choice.prompt.grammar}:
             await self._check_grammar(grammar)
-        return Reply(prompts, n, caller, self._text, self.metrics, self._pacer)
+        return reply, model
 
     async def _check_grammar(self, grammar: Grammar) -> None:
         vocabulary = self._text.vocabulary
@@ -121,7 +208,7 @@ class Router:
         facts: dict[str, str | int | float] = {"request_id": caller.request_id, "tenant": caller.tenant}
         if reply:
             facts |= asdict(reply.usage)
-            if all(choice.finish_reason for choice in reply.choices):
+            if reply.is_finished:
                 outcome = "finished"
                 facts |= asdict(reply.choices[0].timeline.timings())
         if outcome != "finished":
@@ -135,18 +222,29 @@ class Router:
         span.end()
 
 
-def _jobs(reply: Reply, cache_salt: str, traceparent: str) -> Iterator[Job]:
-    caller = reply.caller
+def _start_clock(reading: asyncio.Timeout) -> None:
+    if reading.when() is None:
+        reading.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
+
+
+def _jobs(reply: Reply, cache_salt: str, traceparent: str, model: ModelInfo) -> Iterator[Job]:
+    """Of a prompt's choices that have not begun, the first leads: it computes the prompt, and its scores."""
+    caller, leaders = reply.caller, dict[ReadyPrompt, str]()
     for index, choice in enumerate(reply.choices):
-        prompt, number = choice.prompt, index % reply.n
+        if choice.finish_reason:
+            continue
+        prompt, job_id, is_new = choice.prompt, f"{reply.id}.{index}", choice.delivered is None
+        leader = leaders.setdefault(prompt, job_id) if is_new else job_id
         sequence = worker_pb2.SequenceSpec(
-            token_ids=prompt.token_ids,
+            token_ids=prompt.token_ids + (choice.delivered or []),
             prompt_length=len(prompt.token_ids),
             sampling=prompt.sampling,
-            choice=number,
+            choice=index % reply.n,
             cache_salt=f"{caller.tenant} {cache_salt}",  # A tenant's name has no space.
-            score_prompt=number == 0 and prompt.offsets is not None,
+            score_prompt=is_new and leader == job_id and prompt.offsets is not None,
             request_id=caller.request_id,
             traceparent=traceparent,
         )
-        yield Job(f"{reply.id}.{index}", sequence, choice, f"{reply.id}.{index - number}" if number else None)
+        yield Job(
+            job_id, sequence, choice, model.vocab_size, choice.origin, None if leader == job_id else leader
+        )

@@ -79,6 +79,14 @@ def check_length(prompt_tokens: int, params: pb.SamplingParams, model: ModelInfo
         raise InvalidRequestError(f"min_tokens: {params.min_tokens} is above max_tokens, {params.max_tokens}")
 
 
+def check_resume(request: pb.GenerateStreamRequest, model: ModelInfo) -> None:
+    if not request.sampling.HasField("seed"):
+        raise InvalidRequestError("seed: a resumed request needs the one from its first part")
+    for delivered in request.resume:
+        check_count("resume", delivered.token_ids, model.max_model_len, "tokens")
+        check_token_ids("resume", delivered.token_ids, model)
+
+
 def check_count(field: str, items: Sized, limit: int, unit: str) -> None:
     if len(items) > limit:
         raise InvalidRequestError(f"{field}: {len(items)} {unit} pass the limit of {limit}")

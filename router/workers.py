@@ -13,6 +13,7 @@ class Demand(NamedTuple):
     length: int
     max_length: int
     prompt_tokens: int
+    alone: bool = False
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class WorkerView:
     outbox: list[worker_pb2.Command] = field(default_factory=list)
     _promised_blocks: int = 0
     _promised_tokens: int = 0
+    _promised_alone: int = 0
 
     def promise(self, key: str, demand: Demand) -> None:
         self.promised[key] = demand
@@ -42,14 +44,21 @@ class WorkerView:
     def backlog_tokens(self) -> int:
         return self.load.backlog_tokens + self._promised_tokens
 
+    @property
+    def is_reserved(self) -> bool:
+        """For a sequence that must run alone."""
+        return self.load.isolating or self._promised_alone > 0
+
     def has_room(self, demand: Demand) -> bool:
         """A guess. The worker has the last word, since other routers send to it too."""
-        if self.sequences >= self.info.max_sequences:
+        if self.sequences >= self.info.max_sequences or self.is_reserved:
             return False
         return self._blocks(demand) <= self.load.kv_blocks_spare - self._promised_blocks
 
     def status(self) -> inference_pb2.WorkerStatus:
-        status = inference_pb2.WorkerStatus(state="ready", address=self.address)
+        status = inference_pb2.WorkerStatus(
+            state="draining" if self.load.draining else "ready", address=self.address
+        )
         for source in (self.info, self.load):
             for name in set(source.DESCRIPTOR.fields_by_name) & set(status.DESCRIPTOR.fields_by_name):
                 setattr(status, name, getattr(source, name))
@@ -59,6 +68,7 @@ class WorkerView:
         # Like the worker, keep back one block for each sequence.
         self._promised_blocks += sign * (self._blocks(demand) + 1)
         self._promised_tokens += sign * demand.prompt_tokens
+        self._promised_alone += sign * demand.alone
 
     def _blocks(self, demand: Demand) -> int:
         return blocks_to_admit(demand.length, demand.max_length, self.info.block_size)

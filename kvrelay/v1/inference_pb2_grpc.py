@@ -31,8 +31,8 @@ class InferenceServiceStub(object):
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     def __init__(self, channel):
@@ -71,6 +71,11 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.DrainWorker = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/DrainWorker',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -79,8 +84,8 @@ class InferenceServiceServicer(object):
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     def Generate(self, request, context):
@@ -119,6 +124,14 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainWorker(self, request, context):
+        """Moves a worker's sequences elsewhere, and returns when it has left. It needs a key of the
+        tenant "admin" or, if the router has no keys, a call from the router's own machine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -152,6 +165,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
             ),
+            'DrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainWorker,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.InferenceService', rpc_method_handlers)
@@ -166,8 +184,8 @@ class InferenceService(object):
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     @staticmethod
@@ -322,6 +340,33 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/GetStatus',
             kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/DrainWorker',
+            kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,8 +32,8 @@ class InferenceServiceStub:
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     @_typing.overload
@@ -46,6 +46,10 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
+    DrainWorker: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DrainWorkerRequest, _inference_pb2.DrainWorkerResponse]
+    """Moves a worker's sequences elsewhere, and returns when it has left. It needs a key of the
+    tenant "admin" or, if the router has no keys, a call from the router's own machine.
+    """
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -54,8 +58,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -65,6 +69,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
+    DrainWorker: _aio.UnaryUnaryMultiCallable[_inference_pb2.DrainWorkerRequest, _inference_pb2.DrainWorkerResponse]  # type: ignore[assignment]
+    """Moves a worker's sequences elsewhere, and returns when it has left. It needs a key of the
+    tenant "admin" or, if the router has no keys, a call from the router's own machine.
+    """
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
@@ -72,8 +80,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     Metadata, all optional: "authorization: Bearer KEY", "x-request-id" and "traceparent".
 
     Errors: INVALID_ARGUMENT, with a message that begins with the field's name; UNAUTHENTICATED;
-    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when there
-    is no worker or the request's worker was lost.
+    NOT_FOUND for another model; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE when this
+    router cannot serve, so that another is worth trying; ABORTED when none could.
     """
 
     @_abc_1.abstractmethod
@@ -117,5 +125,15 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DrainWorker(
+        self,
+        request: _inference_pb2.DrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DrainWorkerResponse, _abc.Awaitable[_inference_pb2.DrainWorkerResponse]]:
+        """Moves a worker's sequences elsewhere, and returns when it has left. It needs a key of the
+        tenant "admin" or, if the router has no keys, a call from the router's own machine.
+        """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -82,8 +82,11 @@ class Command(_message.Message):
 
         SEQUENCE_FIELD_NUMBER: _builtins.int
         HAND_OFF_FIELD_NUMBER: _builtins.int
+        ALONE_FIELD_NUMBER: _builtins.int
         hand_off: _builtins.bool
         """Stop after one token, and keep the KV for another worker to pull, until Release."""
+        alone: _builtins.bool
+        """Admit it only when nothing else runs, admit nothing beside it, and start it only on Resume."""
         @_builtins.property
         def sequence(self) -> Global___SequenceSpec: ...
         def __init__(
@@ -91,10 +94,11 @@ class Command(_message.Message):
             *,
             sequence: Global___SequenceSpec | None = ...,
             hand_off: _builtins.bool = ...,
+            alone: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["hand_off", b"hand_off", "sequence", b"sequence"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "hand_off", b"hand_off", "sequence", b"sequence"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -126,7 +130,9 @@ class Command(_message.Message):
 
     @_typing.final
     class Resume(_message.Message):
-        """The received sequence is now yours: once its KV has arrived, go on after these new tokens."""
+        """The received sequence is now yours. These tokens are new since Receive: pull the KV of all but
+        the last, and go on after them.
+        """
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -159,11 +165,59 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Offer(_message.Message):
+        """Let another worker pull this running sequence's KV. The answer is Admitted, or Dropped."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Pause(_message.Message):
+        """Stop the offered sequence after its next token, and keep its KV until Release."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Drain(_message.Message):
+        """Take no more sequences, and exit when there are none. It has no key."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KEY_FIELD_NUMBER: _builtins.int
     SUBMIT_FIELD_NUMBER: _builtins.int
     RECEIVE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Names one placement: a request's id and an epoch. Never used twice."""
     @_builtins.property
@@ -174,6 +228,12 @@ class Command(_message.Message):
     def resume(self) -> Global___Command.Resume: ...
     @_builtins.property
     def release(self) -> Global___Command.Release: ...
+    @_builtins.property
+    def offer(self) -> Global___Command.Offer: ...
+    @_builtins.property
+    def pause(self) -> Global___Command.Pause: ...
+    @_builtins.property
+    def drain(self) -> Global___Command.Drain: ...
     def __init__(
         self,
         *,
@@ -182,12 +242,15 @@ class Command(_message.Message):
         receive: Global___Command.Receive | None = ...,
         resume: Global___Command.Resume | None = ...,
         release: Global___Command.Release | None = ...,
+        offer: Global___Command.Offer | None = ...,
+        pause: Global___Command.Pause | None = ...,
+        drain: Global___Command.Drain | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "receive", b"receive", "release", b"release", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "kind", b"kind", "offer", b"offer", "pause", b"pause", "receive", b"receive", "release", b"release", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kind", b"kind", "receive", b"receive", "release", b"release", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "key", b"key", "kind", b"kind", "offer", b"offer", "pause", b"pause", "receive", b"receive", "release", b"release", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "receive", "resume", "release"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "receive", "resume", "release", "offer", "pause", "drain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -377,7 +440,7 @@ class Event(_message.Message):
 
     @_typing.final
     class Admitted(_message.Message):
-        """A submitted sequence has its blocks."""
+        """A submitted or offered sequence has its blocks."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -402,8 +465,11 @@ class Event(_message.Message):
         TOKEN_IDS_FIELD_NUMBER: _builtins.int
         SCORES_FIELD_NUMBER: _builtins.int
         PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+        PAUSED_FIELD_NUMBER: _builtins.int
         position: _builtins.int
         """Of the first one, counted from the start of the prompt."""
+        paused: _builtins.bool
+        """The sequence now waits to be handed off."""
         @_builtins.property
         def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         @_builtins.property
@@ -421,25 +487,30 @@ class Event(_message.Message):
             token_ids: _abc.Iterable[_builtins.int] | None = ...,
             scores: _abc.Iterable[Global___Score] | None = ...,
             prompt_scores: _abc.Iterable[Global___Score] | None = ...,
+            paused: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "prompt_scores", b"prompt_scores", "scores", b"scores", "token_ids", b"token_ids"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "position", b"position", "prompt_scores", b"prompt_scores", "scores", b"scores", "token_ids", b"token_ids"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Arrived(_message.Message):
-        """All the KV is here and checked; the source may let go of it."""
+        """The KV of this many tokens is here and checked."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        TOKENS_FIELD_NUMBER: _builtins.int
+        tokens: _builtins.int
         def __init__(
             self,
+            *,
+            tokens: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -449,12 +520,16 @@ class Event(_message.Message):
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        MOVE_FAILED_FIELD_NUMBER: _builtins.int
+        move_failed: _builtins.bool
         def __init__(
             self,
+            *,
+            move_failed: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["move_failed", b"move_failed"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -555,6 +630,8 @@ class WorkerInfo(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_ID_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -568,6 +645,9 @@ class WorkerInfo(_message.Message):
     max_sequences: _builtins.int
     max_step_tokens: _builtins.int
     device: _builtins.str
+    weights_id: _builtins.str
+    """Equal for workers that compute the same function, whatever their KV formats."""
+    protocol_version: _builtins.int
     @_builtins.property
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
@@ -588,10 +668,12 @@ class WorkerInfo(_message.Message):
         max_sequences: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         device: _builtins.str = ...,
+        weights_id: _builtins.str = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "role", b"role", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "role", b"role", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -622,6 +704,8 @@ class WorkerLoad(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_RECEIVED_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    ISOLATING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
@@ -643,6 +727,9 @@ class WorkerLoad(_message.Message):
     batch_size: _builtins.float
     prompt_tokens_cached: _builtins.int
     prompt_tokens_received: _builtins.int
+    draining: _builtins.bool
+    isolating: _builtins.bool
+    """It has a sequence that must run alone."""
     def __init__(
         self,
         *,
@@ -665,10 +752,12 @@ class WorkerLoad(_message.Message):
         batch_size: _builtins.float = ...,
         prompt_tokens_cached: _builtins.int = ...,
         prompt_tokens_received: _builtins.int = ...,
+        draining: _builtins.bool = ...,
+        isolating: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "running", b"running", "steps", b"steps", "tokens_generated", b"tokens_generated", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "draining", b"draining", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "running", b"running", "steps", b"steps", "tokens_generated", b"tokens_generated", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

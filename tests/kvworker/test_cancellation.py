@@ -99,5 +99,6 @@ async def test_workers_free_what_a_lost_router_owned(tiny):
             cluster.http.post("/v1/completions", json={"prompt": PROMPT, "seed": 0})
         )
         await until(lambda: cluster.prefill.scheduler.held and cluster.decode.state.kv_bytes_received)
-        cluster.routers[0].links.connect([])
-        assert (await request).status_code == 503
+        cluster.routers[0].links.close()
+        await until(lambda: not any(node.scheduler.pool.used for node in cluster.nodes), 2)
+        request.cancel()

@@ -116,7 +116,10 @@ async def test_model_info_and_status_agree_on_both_apis(cluster):
 
 
 async def test_health_follows_the_workers_and_a_broken_stream_ends_in_an_error(tiny):
-    async with split_cluster(tiny) as cluster, grpc.aio.insecure_channel(cluster.address) as channel:
+    async with (
+        split_cluster(tiny, router={"worker_wait_seconds": 0}) as cluster,
+        grpc.aio.insecure_channel(cluster.address) as channel,
+    ):
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert (await watch.read()).status == health_pb2.HealthCheckResponse.SERVING
         assert (await cluster.http.get("/health")).status_code == 200
@@ -127,7 +130,7 @@ async def test_health_follows_the_workers_and_a_broken_stream_ends_in_an_error(t
             await node.server.stop(None)
         first, last = await events
         assert first["choices"][0]["finish_reason"] is None
-        assert "was lost" in last["error"]["message"]
+        assert "no worker" in last["error"]["message"]
         assert (await watch.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert (await cluster.http.get("/health")).status_code == 503
         with pytest.raises(UnavailableError):

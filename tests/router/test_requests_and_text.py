@@ -155,7 +155,7 @@ async def test_an_image_and_an_unknown_role_are_refused_by_name(cluster, way):
 
 @each_way
 async def test_a_reply_that_cannot_go_on_ends_in_an_error(tiny, way):
-    async with split_cluster(tiny) as cluster:
+    async with split_cluster(tiny, router={"worker_wait_seconds": 0}) as cluster:
         cluster.decode.steps.hold()
         asking = asyncio.create_task(ask(cluster, way, "Hello", max_tokens=9, ignore_eos=True))
         await until(lambda: cluster.decode.steps.holding)

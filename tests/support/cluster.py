@@ -5,6 +5,7 @@ Being in one process lets a test hold a step or tamper with a move at an exact m
 
 import asyncio
 import threading
+import time
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 
 import httpx
@@ -52,6 +53,8 @@ class TamperedTransport(Transport):
 class Steps:
     """Lets a test stop a worker inside a step."""
 
+    pause = 0  # Makes each step take this long.
+
     def __init__(self, runner):
         self._run, runner.launch = runner.launch, self._gated
         self._open, self._condition, self.holding = threading.Event(), None, False
@@ -65,6 +68,7 @@ class Steps:
         self._open.set()
 
     def _gated(self, plan):
+        time.sleep(self.pause)
         if (condition := self._condition) and condition(plan):
             self.holding = True
             self._open.wait()
@@ -83,10 +87,18 @@ class Node:
         self.address = network.bind(self.server, "127.0.0.1", 0, "")
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
 
+    async def crash(self):
+        self.running.cancel()
+        await self.server.stop(None)
+        for key in list(self.state.incoming):
+            self.state.pull_failed(key)
+        self.steps.release()
+        await self.transport.close()
+
 
 class Cluster:
     def __init__(self, folder, stack):
-        self.nodes, self.routers = [], []
+        self.nodes, self.routers, self.doors = [], [], []
         self._folder, self._stack = folder, stack
 
     async def add_worker(self, role, *, folder=None, overlap=False, transport="grpc", **settings):
@@ -100,9 +112,11 @@ class Cluster:
         await node.server.start()
         self._stack.push_async_callback(node.transport.close)
         self._stack.push_async_callback(node.server.stop, None)
-        self._run(node.worker.run())
+        node.running = self._run(node.worker.run(60, lambda: None))
         self._stack.callback(node.steps.release)
         self.nodes.append(node)
+        for router in self.routers:
+            router.links.connect([node.address for node in self.nodes])
         return node
 
     async def add_router(self, *, wait=True, **settings):
@@ -110,11 +124,12 @@ class Cluster:
         settings = Settings(model="tiny", port=0, grpc_port=0, load_format="dummy", **settings)
         router = Router(settings, ModelText(self._folder, settings))
         doors = Doors(router, settings)
-        self._run(doors.serve())
+        doors.serving = self._run(doors.serve())
         router.links.connect([node.address for node in self.nodes])
-        self._stack.callback(router.links.connect, [])
+        self._stack.callback(router.links.close)
         await doors.wait_for_workers(len(self.nodes) if wait else 0)
         self.routers.append(router)
+        self.doors.append(doors)
         self.address, self.url = doors.grpc_address, doors.http_url
         http = httpx.AsyncClient(base_url=doors.http_url, timeout=60, trust_env=False, verify=False)
         return [await self._stack.enter_async_context(client) for client in (AsyncClient(self.address), http)]
@@ -128,7 +143,11 @@ class Cluster:
             return not (
                 any(status.requests for status in statuses)
                 or any(worker.kv_blocks_used or worker.running or worker.waiting for worker in reported)
-                or any(node.scheduler.pool.used or node.state.incoming for node in self.nodes)
+                or any(
+                    node.scheduler.pool.used or node.state.incoming
+                    for node in self.nodes
+                    if not node.running.done()
+                )
             )
 
         await until(is_clean, 2)
@@ -142,6 +161,7 @@ class Cluster:
                 await task  # Raises whatever it died of.
 
         self._stack.push_async_callback(stop)
+        return task
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""Derives the flags of `kvrelay serve` from the settings."""
+"""The commands that run a cluster or a part of one, with flags derived from the settings."""
 
 import inspect
 from pathlib import Path
@@ -10,15 +10,34 @@ from pydantic.fields import FieldInfo
 from kvrelay.config import load_settings
 from kvrelay.settings import Settings
 
+# Settings that a command has no use for. A config file may still have them, so that all can share one.
+_OF_MEMBERS = {"redis_url", "role", "worker_port", "advertise_host", "advertise_port"}
+_OF_SERVE = {"prefill_workers", "decode_workers"}
 
+
+# Each imports late, so that the client commands start fast.
 def serve(config: Path | None, **flags: str | None) -> None:
     """Run a router and workers on this machine.
 
     Each flag is also a KVRELAY_* variable and a key in the config file.
     """
-    from kvctl import supervisor  # The client commands start faster without it.
+    from kvctl import supervisor
 
     supervisor.serve(load_settings(flags, config))
+
+
+def router(config: Path | None, **flags: str | None) -> None:
+    """Run one router, which finds its workers through Redis."""
+    from kvctl import members
+
+    members.run_router(load_settings(flags, config))
+
+
+def worker(config: Path | None, **flags: str | None) -> None:
+    """Run one worker, which routers find through Redis."""
+    from kvctl import members
+
+    members.run_worker(load_settings(flags, config))
 
 
 def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:
@@ -49,15 +68,14 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     return _parameter(name, str, option)
 
 
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        *(_flag(name, field) for name, field in Settings.model_fields.items()),
-        _parameter(
-            "config",
-            Path,
-            typer.Option(
-                "--config", envvar="KVRELAY_CONFIG", help="A YAML file of settings.", show_default=False
-            ),
-        ),
-    ]
-)
+def _take_flags(command: Any, *, without: set[str]) -> None:
+    config = typer.Option(
+        "--config", envvar="KVRELAY_CONFIG", help="A YAML file of settings.", show_default=False
+    )
+    flags = [_flag(name, field) for name, field in Settings.model_fields.items() if name not in without]
+    command.__signature__ = inspect.Signature([*flags, _parameter("config", Path, config)])
+
+
+_take_flags(serve, without=_OF_MEMBERS)
+_take_flags(router, without=_OF_SERVE | _OF_MEMBERS - {"redis_url"})
+_take_flags(worker, without=_OF_SERVE)

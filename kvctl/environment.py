@@ -1,0 +1,44 @@
+"""What a router's or worker's process needs set before it imports its libraries, and how it ends."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvrelay.errors import StartupError
+
+
+def prepare_router() -> None:
+    _quieten_libraries()
+    # transformers imports torch if it can, which would cost the router 200 MB and two seconds.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+
+
+def prepare_worker(cores: int, torch_threads: int, host: str) -> None:
+    _quieten_libraries()
+    os.environ.update(OMP_NUM_THREADS=str(torch_threads), NUMBA_NUM_THREADS=str(cores))
+    if host == "127.0.0.1":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+@contextmanager
+def exiting() -> Iterator[None]:
+    """Ends the process at once, since a thread in a step or on a pipe would hold up a normal exit."""
+    status = 1
+    try:
+        yield
+        status = 0
+    except StartupError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        status = 0
+    except Exception:
+        logging.exception("stopped by an error")
+    finally:
+        os._exit(status)
+
+
+def _quieten_libraries() -> None:
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
+    os.environ.update(quiet | dict(os.environ))

@@ -1,0 +1,63 @@
+"""`kvrelay router` and `kvrelay worker`: one process each, which find each other through Redis."""
+
+import asyncio
+from typing import Any
+
+from kvctl.environment import exiting, prepare_router, prepare_worker
+from kvctl.model_files import locate_model
+from kvctl.resources import free_memory_bytes, usable_cores
+from kvrelay.errors import StartupError
+from kvrelay.logs import configure_logs
+from kvrelay.network import Network
+from kvrelay.registry import Registry
+from kvrelay.rpc import join_address, listening_socket
+from kvrelay.settings import Settings
+
+
+def run_router(settings: Settings) -> None:
+    configure_logs("router", settings)
+    prepare_router()
+    registry = _registry(settings)
+    folder = locate_model(settings.model_copy(update={"load_format": "dummy"}))  # It needs no weights.
+
+    async def find_workers(router: Any, doors: Any) -> None:
+        print(f"Routing {settings.public_name} at {doors.http_url} and {doors.grpc_url}", flush=True)
+        await registry.watch(router.links.connect)
+
+    from kvctl import router_process
+
+    with exiting():
+        router_process.run_router(settings, folder, find_workers)
+
+
+def run_worker(settings: Settings) -> None:
+    if not (role := settings.role):
+        raise StartupError("a worker needs --role prefill or --role decode")
+    if settings.advertised_host in ("0.0.0.0", "::"):
+        raise StartupError(f"others cannot connect to {settings.advertised_host}; set --advertise-host")
+    configure_logs(role, settings)
+    cores = settings.threads_per_worker or usable_cores()
+    prepare_worker(cores, cores, settings.advertised_host)
+    Network(settings).check_host(settings.worker_host, "--worker-host")
+    listening_socket(settings.worker_host, settings.worker_port, "--worker-host or --worker-port").close()
+    registry, folder, memory_bytes = _registry(settings), locate_model(settings), free_memory_bytes()
+
+    async def announce(bound: str) -> None:
+        port = settings.advertise_port or int(bound.rpartition(":")[2])
+        address = join_address(settings.advertised_host, port)
+        print(f"Working for {settings.public_name} at {address}", flush=True)
+        await registry.hold_lease(address)
+
+    from kvctl import worker_process
+    from kvengine.cores import Cores
+    from kvengine.hardware import Share
+
+    with exiting():
+        worker_process.run_worker(role, settings, folder, Share(memory_bytes, Cores(cores)), announce)
+
+
+def _registry(settings: Settings) -> Registry:
+    if not settings.redis_url:
+        raise StartupError("routers and workers find each other through Redis; set --redis-url")
+    asyncio.run(Registry(settings.redis_url, settings.public_name).check())
+    return Registry(settings.redis_url, settings.public_name)

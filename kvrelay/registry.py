@@ -1,0 +1,94 @@
+"""Workers hold leases in Redis, and routers read them. No token ever waits for it.
+
+The leases are one sorted set of addresses, scored by when each ends on Redis's own clock.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from redis import asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, RedisError
+
+from kvrelay.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 5.0
+_PERIOD_SECONDS = 0.5
+_TIMEOUT_SECONDS = 2.0
+
+
+class Registry:
+    def __init__(self, url: str, model_name: str) -> None:
+        try:
+            self._redis = redis.Redis.from_url(
+                url,
+                decode_responses=True,
+                socket_timeout=_TIMEOUT_SECONDS,
+                socket_connect_timeout=_TIMEOUT_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except ValueError:  # Its text may quote the password.
+            raise StartupError(
+                "--redis-url must be like redis://:PASSWORD@HOST:6379/0, or rediss://"
+            ) from None
+        self._key = f"kvrelay:workers:{model_name}"
+
+    async def check(self) -> None:
+        """Redis may be down for now, but a wrong password or option will stay wrong."""
+        try:
+            await self._redis.ping()
+        except AuthenticationError:
+            raise StartupError("Redis refuses the user name or password in --redis-url") from None
+        except TypeError as error:
+            raise StartupError(f"--redis-url has an unknown option: {error}") from None
+        except (RedisError, OSError):
+            pass
+        await self._redis.connection_pool.disconnect()
+
+    async def hold_lease(self, address: str) -> NoReturn:
+        """Cancelling gives the lease up."""
+
+        async def renew() -> None:
+            now = await self._now()
+            async with self._redis.pipeline(transaction=False) as commands:
+                commands.zadd(self._key, {address: now + LEASE_SECONDS})
+                commands.zremrangebyscore(self._key, "-inf", now)
+                await commands.execute()
+
+        try:
+            await self._repeat(renew)
+        finally:
+            with suppress(RedisError, OSError):
+                await self._redis.zrem(self._key, address)
+
+    async def watch(self, on_addresses: Callable[[list[str]], None]) -> NoReturn:
+        async def read() -> None:
+            leases = await self._redis.zrangebyscore(self._key, await self._now(), "+inf")
+            on_addresses([*map(str, leases)])
+
+        await self._repeat(read)
+
+    async def _now(self) -> float:
+        seconds, microseconds = await self._redis.time()
+        return float(seconds + microseconds / 1e6)
+
+    async def _repeat(self, work: Callable[[], Awaitable[None]]) -> NoReturn:
+        is_down = False
+        while True:
+            try:
+                await work()
+            except (RedisError, OSError) as error:
+                if not is_down:
+                    log.warning("Redis does not answer (%s); known workers serve on", error)
+                is_down = True
+            else:
+                if is_down:
+                    log.info("Redis answers again")
+                is_down = False
+            await asyncio.sleep(_PERIOD_SECONDS)

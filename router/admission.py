@@ -1,0 +1,47 @@
+"""Bounds what a router holds, from before it reads a request until its client has read the reply."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kvrelay.errors import OverloadedError, UnavailableError
+
+MAX_HELD_BYTES = 1 << 30
+SHUTTING_DOWN = "the router is shutting down"
+
+
+@dataclass(eq=False)
+class Ticket:
+    _admission: "Admission"
+    completions: int = 0
+    size: int = 0
+
+    def resize(self, completions: int, size: int) -> None:
+        """Refuses only to grow in bytes: a request that is let in may have all its completions."""
+        admission = self._admission
+        if size > self.size and admission.size + size - self.size > MAX_HELD_BYTES:
+            raise OverloadedError(f"the router holds {MAX_HELD_BYTES >> 20} MiB of requests; try again later")
+        admission.completions += completions - self.completions
+        admission.size += size - self.size
+        self.completions, self.size = completions, size
+
+
+class Admission:
+    def __init__(self, max_queued: int, placed: Callable[[], int]) -> None:
+        """`placed` counts the completions that workers have. All others count as queued."""
+        self.completions = self.size = 0
+        self.is_closed = False
+        self._max_queued, self._placed = max_queued, placed
+
+    @contextmanager
+    def ticket(self) -> Iterator[Ticket]:
+        if self.is_closed:
+            raise UnavailableError(SHUTTING_DOWN)
+        if self.completions - self._placed() >= self._max_queued:
+            raise OverloadedError(f"{self._max_queued} requests are already queued; try again later")
+        ticket = Ticket(self)
+        try:
+            ticket.resize(1, 0)
+            yield ticket
+        finally:
+            ticket.resize(0, 0)

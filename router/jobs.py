@@ -1,0 +1,105 @@
+"""What the dispatcher knows of each completion, and of its placements."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from kvrelay.errors import KvrelayError
+from kvrelay.v1 import worker_pb2 as pb
+from router.workers import WorkerView
+
+# Any loss of a worker counts against all that it ran. After this many with no progress between, a job
+# is a suspect and runs alone. One would do, but then every failure would serialise its survivors.
+_LOSSES_TO_SUSPECT = 2
+_TOKENS_TO_CLEAR = 16
+MIXED = "mixed"
+
+
+class Origin(NamedTuple):
+    """Which kind of worker a completion's tokens have come from."""
+
+    weights_id: str
+    numerics_id: str  # Or `MIXED`.
+
+
+class Output(Protocol):
+    def admitted(self, cached_tokens: int) -> None: ...
+
+    def kv_arrived(self) -> None: ...
+
+    def set_origin(self, origin: Origin) -> None: ...
+
+    def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
+        """Takes new tokens, whose scores are in `report`, and says whether they end the completion."""
+
+    def reject(self, reason: str) -> None: ...
+
+    def fail(self, error: KvrelayError) -> None: ...
+
+
+@dataclass(eq=False)
+class Stay:
+    """One placement of a job on one worker."""
+
+    key: str
+    job: "Job"
+    worker: WorkerView
+    alone: bool = False
+    admitted: bool = False
+    hands_off: bool = False  # It will pause after a token.
+    has_tokens: bool = False
+    # For a stay that receives KV: the tokens that it has been told of, and those whose KV it has.
+    told: int = 0
+    arrived: int = 0
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    sequence: pb.SequenceSpec  # Grows as tokens come.
+    output: Output
+    vocab_size: int = 0  # What its token ids were checked against.
+    origin: Origin | None = None  # Set by its first token, unless it is resumed.
+    # An earlier job with the same prompt. After that one's first token, this one will find the prompt cached.
+    follows: str | None = None
+
+    followers: list[str] = field(default_factory=list)
+    epoch: int = 0
+    submitted_at: float = 0
+    failed_moves: int = 0
+    owner: Stay | None = None
+    receiver: Stay | None = None  # The next owner.
+    donor: Stay | None = None  # The last owner, until its KV has been copied.
+    _losses: int = 0
+    _length_at_loss: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.sequence.token_ids)
+
+    @property
+    def max_length(self) -> int:
+        return self.sequence.prompt_length + self.sequence.sampling.max_tokens
+
+    @property
+    def is_running(self) -> bool:
+        return self.owner is not None and self.owner.admitted
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._recent_losses >= _LOSSES_TO_SUSPECT
+
+    def count_loss(self) -> None:
+        self._losses, self._length_at_loss = self._recent_losses + 1, self.length
+
+    def can_run_on(self, worker: WorkerView) -> bool:
+        info = worker.info
+        return (
+            not worker.load.draining
+            and (self.origin is None or self.origin.weights_id == info.weights_id)
+            and self.max_length <= info.max_sequence_tokens
+            and self.vocab_size <= info.vocab_size
+        )
+
+    @property
+    def _recent_losses(self) -> int:
+        return self._losses if self.length < self._length_at_loss + _TOKENS_TO_CLEAR else 0
