@@ -2,13 +2,10 @@
 
 import asyncio
 import random
-import re
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +13,15 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from kvbench.figures import Figure
+from kvbench.serving import Served, serving
 from kvengine.models.spec import read_config
 from kvrelay import AsyncClient, Client, SamplingParams
-from kvrelay.errors import StartupError
 
 _ROUNDS = 7
 
 
-@contextmanager
-def _serving(folder: Path, device: str, *flags: str) -> Iterator[str]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "kvctl",
-        "serve",
-        str(folder),
-        "--load-format",
-        "dummy",
-        "--device",
-        device,
-    ]
-    with subprocess.Popen(
-        [*command, "--port", "0", "--grpc-port", "0", *flags], stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            assert process.stdout
-            if not (ready := re.search(r"grpc://(\S+)", process.stdout.readline())):
-                raise StartupError("the cluster did not start")
-            yield ready[1]
-        finally:
-            process.terminate()
+def _serving(folder: Path, device: str, *flags: str) -> AbstractContextManager[Served]:
+    return serving(folder, "--load-format", "dummy", "--device", device, *flags)
 
 
 def _prompts(folder: Path, count: int, length: int) -> list[list[int]]:
@@ -63,7 +38,7 @@ def hand_off(folder: Path, device: str, prompt_tokens: int) -> Iterator[Figure]:
 
     def second_token(*flags: str) -> tuple[float, list[list[int]]]:
         times, replies = [], []
-        with _serving(folder, device, *flags) as address, Client(address) as client:
+        with _serving(folder, device, *flags) as (address, _), Client(address) as client:
             for prompt in _prompts(folder, 1 + _ROUNDS, prompt_tokens):
                 started = time.perf_counter()
                 replies.append(client.generate(prompt, _greedy(2)).token_ids)
@@ -103,7 +78,7 @@ def throughput(
             )
             return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
 
-    with _serving(folder, device, "--decode-workers", "0") as address:
+    with _serving(folder, device, "--decode-workers", "0") as (address, _):
         rate = asyncio.run(ours(address))
     yield Figure(
         "throughput", f"{rate:,.0f} tokens/s", f"{requests} requests, {prompt_tokens} in, {new_tokens} out"

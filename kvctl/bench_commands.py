@@ -16,6 +16,7 @@ from kvrelay.settings import Settings
 bench = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
 
 Shape = Annotated[str, typer.Argument(help=f"{', '.join(SHAPES)}, or a folder with a config.json.")]
+Model = Annotated[str, typer.Argument(help="A name on the hub, or a folder. KVRELAY_* variables apply.")]
 DeviceName = Annotated[str | None, typer.Option(help="auto, cpu or cuda.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON per figure.")]
 
@@ -99,6 +100,26 @@ def router(
     _print(
         uvloop.run(kvbench.router_load.measure(settings, locate_model(settings), streams, requests)), as_json
     )
+
+
+@bench.command()
+def pauses(model: Model, as_json: AsJson = False) -> None:
+    """Time the pause in a stream whose worker is killed, frozen or drained."""
+    import kvbench.pauses
+
+    _print(kvbench.pauses.measure(model), as_json)
+
+
+@bench.command()
+def overload(
+    model: Model,
+    seconds: Annotated[float, typer.Option(min=0.1, help="The length of each measurement.")] = 25,
+    as_json: AsJson = False,
+) -> None:
+    """Compare what a cluster completes at ten times its capacity with its peak."""
+    import kvbench.overload
+
+    _print(kvbench.overload.measure(model, seconds), as_json)
 
 
 def _settings(**flags: Any) -> Settings:

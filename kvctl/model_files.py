@@ -11,6 +11,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
@@ -31,6 +32,8 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 def locate_model(settings: Settings) -> Path:
     """The config comes first, so that an unsupported model is refused before its weights download."""
+    if settings.log_format == "json":
+        disable_progress_bars()
     folder = Path(settings.model).expanduser()
     is_local, wants_weights = folder.is_dir(), settings.load_format != "dummy"
     if not is_local:

@@ -17,7 +17,7 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.replies import status_as_dict, unpack_completion, unpack_model_info
 from kvrelay.requests import pack_params, pack_prompt, packing
 from kvrelay.routers import Attempts, Routers
-from kvrelay.types import Completion, ModelInfo, Prompt, SamplingParams
+from kvrelay.types import MAX_REQUEST_BYTES, Completion, ModelInfo, Prompt, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -53,7 +53,7 @@ class _Base:
     def _begin(self, options: Options) -> tuple[Attempts, tuple[tuple[str, str], ...]]:
         """Returns the call's metadata too."""
         request_id = options.get("request_id")
-        metadata = [("x-request-id", _header("request_id", request_id))] if request_id else []
+        metadata = [("x-request-id", _header("request_id", str(request_id)))] if request_id else []
         if self._api_key:
             metadata.append(("authorization", f"Bearer {_header('api_key', self._api_key)}"))
         return Attempts(self._routers, self._retry_seconds, options.get("timeout")), tuple(metadata)
@@ -244,6 +244,10 @@ def _request(
     request = kind(prompts=map(pack_prompt, prompts), sampling=pack_params(params or SamplingParams()))
     with packing("cache_salt"):
         request.cache_salt = options.get("cache_salt", "")
+    if request.ByteSize() > MAX_REQUEST_BYTES:  # gRPC's own refusal reads as if a retry could help.
+        raise InvalidRequestError(
+            f"prompt: the request is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB"
+        )
     return request
 
 

@@ -56,6 +56,8 @@ def pack_params(params: SamplingParams) -> pb.SamplingParams:
             with packing(name):
                 if name in ("stop", "choice") and isinstance(value, str):
                     value = [value]
+                elif name == "choice" and not value:
+                    raise ValueError("must not be empty")
                 elif name == "json_schema":
                     value = _as_json(value)
                 message.MergeFrom(pb.SamplingParams(**{name: value}))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MAX_REQUEST_BYTES = 16 << 20
 MAX_TOP_LOGPROBS = 20
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -57,7 +58,7 @@ class SamplingParams:
     json_object: bool = False
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
-    choice: Sequence[str] = ()
+    choice: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A model's tokens as bytes, and grammars over them. Router and workers must read both alike."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -48,7 +49,7 @@ class Vocabulary:
         threading.stack_size(_STACK_BYTES)
         # Compile only on these threads.
         self.compilers = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
-        self._compiled = lru_cache(32)(self._compile)
+        self._compiled = lru_cache(16)(self.compile)
 
     def piece(self, token_id: int) -> bytes:
         if self._tokens and token_id < self._tokens.vocab_size:
@@ -58,7 +59,7 @@ class Vocabulary:
     def matcher(self, grammar: str) -> LLMatcher:
         return self._compiled(grammar).deep_copy()
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str) -> LLMatcher:
         if not self._tokens:
             raise GrammarError(self._lack)
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
@@ -70,6 +71,17 @@ def allowed_bytes(matcher: LLMatcher) -> bytes:
     """A byte for each of the tokenizer's tokens, which is 0 unless the token may come next."""
     allowed = matcher.compute_logit_bias()
     if matcher.is_error():
-        cause = matcher.get_error().partition("\n   1 |")[0].partition("\n<")[0]
-        raise GrammarError(" ".join(cause.split())[-300:].replace("NoExtensionBias", "nothing can match it"))
+        raise GrammarError(_in_users_terms(matcher.get_error()))
     return allowed
+
+
+def _in_users_terms(error: str) -> str:
+    """llguidance quotes the grammar that was written for the user, and names options of its own."""
+    if regex_fault := re.search(r"\nerror: (.*)", error):
+        return f"not a usable regex: {regex_fault[1]}"
+    if re.search("fuel|Current row has|too (big|large|many)", error.partition("\n")[0]):
+        return "too complex: it passes llguidance's limits, such as 2,500 optional properties in an object"
+    cause = re.sub(
+        r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", error.partition("\n")[0]
+    )
+    return cause[:300].replace("NoExtensionBias", "nothing can match it")

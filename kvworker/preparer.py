@@ -4,7 +4,7 @@ import asyncio
 
 from kvengine.sequence import Sequence
 from kvengine.steering import Steering
-from kvrelay.vocabulary import GrammarError, Vocabulary
+from kvrelay.vocabulary import Vocabulary
 from kvworker.changes import Changes
 from kvworker.state import WorkerState
 
@@ -37,7 +37,7 @@ class Preparer:
             if not done.cancelled():
                 try:
                     sequence.steering = done.result()
-                except GrammarError as error:
+                except Exception as error:  # Whatever went wrong, the sequence must not wait for ever.
                     self._state.reject(sequence.key, str(error))
                 self._changes.announce()
 

@@ -12,7 +12,8 @@ from kvrelay.files import Reloading, read_text
 from kvrelay.settings import Settings
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-_KEY_LINE = re.compile(r"([!-~]+)(?:\s+([\w.@-]{1,64}))?")
+# A second key on the line would be taken for a tenant, and logged.
+_KEY_LINE = re.compile(r"([!-~]+)(?:\s+(?!sk-)([\w.@-]{1,64}))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ def _tenants_by_digest(lines: Iterable[str], place: str) -> dict[str, str]:
             if not (match := _KEY_LINE.fullmatch(entry)):
                 raise StartupError(
                     f"{place} {number}: expected a key of ASCII characters, and perhaps a space "
-                    "and a tenant's name of letters, digits and . _ @ -"
+                    "and a tenant's name of letters, digits and . _ @ -, not beginning with sk-"
                 )
             digest = _digest(match[1])
             tenant = match[2] or f"key-{digest[:16]}"

@@ -60,6 +60,8 @@ class ChatTemplate:
         if not self.exists:
             raise InvalidRequestError("messages: this model has no chat template, so send text")
         check_count("messages", chat.messages, MAX_MESSAGES, "messages")
+        if sum(len(message.tool_calls) for message in chat.messages) > MAX_MESSAGES:
+            raise InvalidRequestError(f"messages: more tool calls than the limit of {MAX_MESSAGES}")
         check_count("tools", chat.tools, MAX_TOOLS, "tools")
         if not chat.messages:
             raise InvalidRequestError("messages: must not be empty")

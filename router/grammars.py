@@ -10,7 +10,7 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from router.chat import RenderedChat
 from router.markup import CALL, END_CALL, END_THINK, THINK
-from router.validation import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_OBJECTS, check_count, containers, json_object
+from router.validation import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_OBJECTS, containers, json_object
 
 _CONSTRAINTS = ("json_object", "json_schema", "regex", "choice")
 # Given the chance, a model can write white space until it runs out of tokens.
@@ -22,7 +22,21 @@ class Grammar(NamedTuple):
     text: str
 
 
-def grammar_for(
+class Grammars:
+    """Those of one request. Its prompts share one unless they bring tools, or differ in their thinking."""
+
+    def __init__(self, params: pb.SamplingParams, marker_ids: Mapping[str, int]) -> None:
+        self._params, self._marker_ids, self._shared = params, marker_ids, dict[str, Grammar | None]()
+
+    def for_prompt(self, chat: RenderedChat | None) -> Grammar | None:
+        if chat and chat.callable_tools:
+            return _write(self._params, chat, self._marker_ids)
+        if (thinking := chat.markup.thinking if chat else "no") not in self._shared:
+            self._shared[thinking] = _write(self._params, chat, self._marker_ids)
+        return self._shared[thinking]
+
+
+def _write(
     params: pb.SamplingParams, chat: RenderedChat | None, marker_ids: Mapping[str, int]
 ) -> Grammar | None:
     given = [field.name for field, _ in params.ListFields() if field.name in _CONSTRAINTS]
@@ -40,6 +54,13 @@ def grammar_for(
     return Grammar(field, "\n".join([start, *writer.rules]))
 
 
+def _narrow_bounds(integer: dict[str, Any]) -> None:
+    """Generators for typed languages give an int64's own bounds, which llguidance cannot write out."""
+    for name, narrower, bound in (("minimum", max, -(2**53)), ("maximum", min, 2**53)):
+        if isinstance(integer.get(name), int | float):
+            integer[name] = narrower(integer[name], bound)
+
+
 class _Writer:
     """Each method returns an expression, and adds the rules that it refers to."""
 
@@ -52,16 +73,13 @@ class _Writer:
         if params.HasField("regex"):
             self._count(len(params.regex))
             # A lone backslash at the end would otherwise be dropped.
-            return self._rule(f"/{regex_to_lark(f'(?:{params.regex})')}/")
+            return self._rule(f"/{regex_to_lark(f'(?:{params.regex})', use_ascii='dw')}/")
         if params.choice:
             self._count(sum(map(len, params.choice)) + len(params.choice))
             self.rules.append(f"CHOICE: {' | '.join(map(json.dumps, params.choice))}")
             return "CHOICE"
         if params.json_object:
             return self._json({"type": "object"})
-        check_count(
-            "json_schema", params.json_schema, 4 * MAX_GRAMMAR_CHARACTERS, "characters with white space"
-        )
         return self._json(json_object("json_schema", params.json_schema))
 
     def calls(self, chat: RenderedChat) -> str:
@@ -89,7 +107,10 @@ class _Writer:
         return rest if state == "begun" else f"({self._marker(THINK)} {rest})?"
 
     def _json(self, schema: dict[str, Any]) -> str:
-        self._objects += sum(isinstance(value, dict) for _, value in containers(schema))
+        objects = [value for _, value in containers(schema) if isinstance(value, dict)]
+        for integer in (one for one in objects if one.get("type") == "integer"):
+            _narrow_bounds(integer)
+        self._objects += len(objects)
         if self._objects > MAX_SCHEMA_OBJECTS:
             raise InvalidRequestError(
                 f"{self._field}: more JSON objects than the limit of {MAX_SCHEMA_OBJECTS}"

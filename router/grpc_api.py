@@ -13,13 +13,13 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.errors import DeadlineExceededError, KvrelayError
 from kvrelay.replies import pack_completion
 from kvrelay.rpc import EXCLUSIVE_PORT
+from kvrelay.types import MAX_REQUEST_BYTES
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc as stubs
 from router.access import Caller, Keys, request_id_of
 from router.intake import GenerateRequest
 from router.reply import Reply, shaped
 from router.router import READ_SECONDS, Router
-from router.validation import MAX_REQUEST_BYTES
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _OPTIONS = [
@@ -77,7 +77,7 @@ class GrpcApi(stubs.InferenceServiceServicer):
         async with self._answering(context) as caller:
             with self._router.admitting(caller) as ticket:
                 ticket.resize(1, request.ByteSize())
-                return pb.DetokenizeResponse(text=await self._router.detokenize(list(request.token_ids)))
+                return pb.DetokenizeResponse(text=await self._router.detokenize(request.token_ids))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Any) -> pb.GetModelInfoResponse:
         async with self._answering(context):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError
 from kvrelay.replies import status_as_dict
+from kvrelay.types import MAX_REQUEST_BYTES
 from router.access import Caller, Keys, request_id_of
 from router.admission import Ticket
 from router.live_page import add_live_page
@@ -30,9 +32,9 @@ from router.openai.requests import (
     TokenizeRequest,
 )
 from router.router import Router
-from router.validation import MAX_REQUEST_BYTES
 
 _Body = TypeVar("_Body", bound=Body)
+_Result = TypeVar("_Result")
 _BODIES = (ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest)
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -41,6 +43,7 @@ _ERROR_HEADERS = {
     503: {"Retry-After": "1"},
 }
 _UPLOAD_SECONDS = 60
+_LARGE_BYTES = 64 << 10
 
 
 def http_app(router: Router, keys: Keys) -> ASGIApp:
@@ -58,7 +61,8 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
         async def endpoint(request: Request) -> Response:
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
                 with router.admitting(caller := caller_of(request)) as ticket:
-                    body = kind.parse(await _read_body(request, ticket))
+                    content = await _read_body(request, ticket)
+                    body = await _aside_if_large(partial(kind.parse, content), ticket)
                     router.check_model(body.model)
                     await (await answer(body, caller, ticket))(scope, receive, send)
 
@@ -69,10 +73,11 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
         app.add_api_route(path, endpoint, methods=["POST"], name=kind.__name__, openapi_extra=described)
 
     async def generate(body: Generation, caller: Caller, ticket: Ticket) -> ASGIApp:
-        return Generating(router, body, caller, ticket)
+        return Generating(router, body, await _aside_if_large(body.pack, ticket), caller, ticket)
 
-    async def tokenize(body: TokenizeRequest, *_: object) -> ASGIApp:
-        tokens, limit = await router.tokenize(body.pack()), router.model_info().max_model_len
+    async def tokenize(body: TokenizeRequest, _: Caller, ticket: Ticket) -> ASGIApp:
+        tokens = await router.tokenize(await _aside_if_large(body.pack, ticket))
+        limit = router.model_info().max_model_len
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
     async def detokenize(body: DetokenizeRequest, *_: object) -> ASGIApp:
@@ -104,6 +109,7 @@ def http_app(router: Router, keys: Keys) -> ASGIApp:
         return _json(status_as_dict(router.status()))
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         if reason := router.why_unready:
             raise UnavailableError(reason)
@@ -158,6 +164,10 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 def _json(content: object, status: int = 200, headers: Any = None) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
+
+
+async def _aside_if_large(work: Callable[[], _Result], ticket: Ticket) -> _Result:
+    return await asyncio.to_thread(work) if ticket.size > _LARGE_BYTES else work()
 
 
 async def _read_body(request: Request, ticket: Ticket) -> bytes:

@@ -9,7 +9,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2
 from router import validation
 from router.chat import RenderedChat
-from router.grammars import Grammar, grammar_for
+from router.grammars import Grammar, Grammars
 from router.markup import Markup
 from router.text import ModelText
 
@@ -55,9 +55,9 @@ def read_request(
         raise InvalidRequestError("prompt: must not be empty")
     completions = range(len(request.prompts) * params.n)
     validation.check_count("prompt", completions, validation.MAX_COMPLETIONS, "completions")
-    prompts, size = [], 0
+    prompts, size, grammars = [], 0, Grammars(params, text.marker_ids)
     for prompt in request.prompts:
-        prompts.append(ready := _read_prompt(prompt, params, text, model))
+        prompts.append(ready := _read_prompt(prompt, params, grammars, text, model))
         size += params.n * (4 * len(ready.token_ids) + ready.sampling.ByteSize())
         if size > validation.MAX_EXPANDED_BYTES:
             raise InvalidRequestError(
@@ -69,14 +69,17 @@ def read_request(
 
 def tokenize(prompt: pb.Prompt, text: ModelText) -> list[int]:
     chat = text.chat.render(prompt.chat) if prompt.HasField("chat") else None
-    return _token_ids(prompt, chat, text, MAX_TOKENIZED)
+    validation.check_count("prompt", prompt.token_ids.ids, MAX_TOKENIZED, "tokens")
+    token_ids = _token_ids(prompt, chat, text, MAX_TOKENIZED)
+    validation.check_count("prompt", token_ids, MAX_TOKENIZED, "tokens")
+    return token_ids
 
 
 def _read_prompt(
-    prompt: pb.Prompt, params: pb.SamplingParams, text: ModelText, model: ModelInfo
+    prompt: pb.Prompt, params: pb.SamplingParams, grammars: Grammars, text: ModelText, model: ModelInfo
 ) -> ReadyPrompt:
     chat = text.chat.render(prompt.chat) if prompt.HasField("chat") else None
-    grammar = grammar_for(params, chat, text.marker_ids)
+    grammar = grammars.for_prompt(chat)
     validation.check_count("prompt", prompt.token_ids.ids, model.max_model_len, "tokens")
     token_ids = _token_ids(prompt, chat, text, model.max_model_len)
     validation.check_length(len(token_ids), params, model)

@@ -7,7 +7,7 @@ carry that to workers, and their tokens come back into the `Reply` that the fron
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -27,18 +27,17 @@ from kvrelay.tracing import Tracing, traceparent_of
 from kvrelay.types import ModelInfo
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2
-from kvrelay.vocabulary import GrammarError
 from router import intake, validation
 from router.access import Caller
 from router.admission import SHUTTING_DOWN, Admission, Ticket
 from router.dispatcher import Dispatcher, Patience
-from router.grammars import Grammar
 from router.intake import ReadyPrompt
 from router.jobs import Job
 from router.links import Links
 from router.metrics import Metrics
 from router.pacer import Pacer
 from router.reply import Reply
+from router.screening import Screening
 from router.text import ModelText
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ class Router:
         )
         self.links = Links(dispatcher, Network(settings))
         self.metrics = Metrics(self.model_name, dispatcher)
-        self._pacer = Pacer()
+        self.screening, self._pacer = Screening(text.folder), Pacer()
         self._tracing = Tracing("router", settings.otlp_traces_endpoint)
         self._last_info: ModelInfo | None = None
 
@@ -139,10 +138,10 @@ class Router:
     async def tokenize(self, prompt: pb.Prompt) -> list[int]:
         return await asyncio.to_thread(intake.tokenize, prompt, self._text)
 
-    async def detokenize(self, token_ids: list[int]) -> str:
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
         validation.check_count("tokens", token_ids, intake.MAX_TOKENIZED, "tokens")
         validation.check_token_ids("tokens", token_ids, self.model_info())
-        return await asyncio.to_thread(self._text.decode, token_ids)
+        return await asyncio.to_thread(self._text.decode, list(token_ids))
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
@@ -193,15 +192,9 @@ class Router:
 
         reply = await asyncio.to_thread(read)
         for grammar in {choice.prompt.grammar for choice in reply.choices if choice.prompt.grammar}:
-            await self._check_grammar(grammar)
+            if fault := await self.screening.fault_in(grammar.text):
+                raise InvalidRequestError(f"{grammar.field}: {fault}")
         return reply, model
-
-    async def _check_grammar(self, grammar: Grammar) -> None:
-        vocabulary = self._text.vocabulary
-        try:
-            await asyncio.wrap_future(vocabulary.compilers.submit(vocabulary.matcher, grammar.text))
-        except GrammarError as error:
-            raise InvalidRequestError(f"{grammar.field}: {error}") from None
 
     def _record(self, caller: Caller, reply: Reply | None, outcome: str, span: Span) -> None:
         """An error's own text is left out, since it may quote the request."""

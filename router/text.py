@@ -19,12 +19,14 @@ from router.markup import MARKERS
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # More than cutting a text in mid-word can add.
 _CUT_TOKENS = 256
+_MOST_AT_FIRST = 1 << 20
 
 
 class ModelText:
     """With no tokenizer, which dummy weights allow, prompts are token ids and replies have no text."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder = folder
         wrapper: Any = None
         self.tokenizer: Tokenizer | None = None
         eos_ids = eos_token_ids(folder)
@@ -47,7 +49,7 @@ class ModelText:
 
     def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
         """Tokenising takes over 100 bytes a character, so a text far past `limit` is refused by its start."""
-        characters = 8 * limit + _CUT_TOKENS
+        characters = min(8 * limit, _MOST_AT_FIRST) + _CUT_TOKENS
         while True:
             # Only the batch call lets other threads run meanwhile.
             [encoding] = self._required("prompt").encode_batch_fast(

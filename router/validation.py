@@ -9,7 +9,6 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.types import MAX_TOP_LOGPROBS, ModelInfo
 from kvrelay.v1 import inference_pb2 as pb
 
-MAX_REQUEST_BYTES = 16 << 20
 # Each completion gets its own copy of the prompt's tokens and the grammar.
 MAX_EXPANDED_BYTES = 64 << 20
 MAX_COMPLETIONS = 2048
@@ -21,6 +20,7 @@ MAX_STOP_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 4096
 MAX_SALT_CHARACTERS = 256
 MAX_GRAMMAR_CHARACTERS = 256 << 10
+MAX_JSON_CHARACTERS = 1 << 20
 MAX_SCHEMA_OBJECTS = 5000
 MAX_NESTING = 64
 
@@ -43,8 +43,6 @@ def check_ranges(params: pb.SamplingParams) -> None:
     for field, (low, high) in _RANGES.items():
         if not low <= (value := getattr(params, field)) <= high:
             raise InvalidRequestError(f"{field}: must be from {low} to {high}, not {value}")
-    if params.top_p == 0:
-        raise InvalidRequestError("top_p: must be above 0")
     if params.HasField("max_tokens") and params.max_tokens < (0 if params.echo else 1):
         raise InvalidRequestError(f"max_tokens: must be at least 1, or 0 with echo, not {params.max_tokens}")
 
@@ -99,6 +97,7 @@ def check_token_ids(field: str, token_ids: Collection[int], model: ModelInfo) ->
 
 
 def json_object(field: str, text: str) -> dict[str, Any]:
+    check_count(field, text, MAX_JSON_CHARACTERS, "characters")
     try:
         value = from_json(text, allow_inf_nan=False)
     except ValueError as error:

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.errors import KvrelayError
 from kvrelay.tasks import until_one_ends
+from kvrelay.v1 import inference_pb2 as pb
 from router.access import Caller
 from router.admission import Ticket
 from router.openai.replies import END_OF_STREAM, Shaper, as_event, error_json
@@ -25,8 +26,11 @@ _STREAM_HEADERS = [
 class Generating:
     """Sends nothing before the first token, so that until then a failure can set the status."""
 
-    def __init__(self, router: Router, body: Generation, caller: Caller, ticket: Ticket) -> None:
+    def __init__(
+        self, router: Router, body: Generation, request: pb.GenerateRequest, caller: Caller, ticket: Ticket
+    ) -> None:
         self._router, self._body, self._caller, self._ticket = router, body, caller, ticket
+        self._request = request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(TimeoutError):  # The client has stopped reading. Returning closes its connection.
@@ -36,7 +40,7 @@ class Generating:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
         try:
-            async with self._router.serving(self._body.pack(), self._caller, self._ticket) as reply:
+            async with self._router.serving(self._request, self._caller, self._ticket) as reply:
                 shaper = Shaper(self._body, reply, self._router.model_name)
                 if not self._body.stream:
                     whole = await reply.whole()

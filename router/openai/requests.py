@@ -11,9 +11,16 @@ from typing_extensions import TypedDict  # Pydantic needs this one before Python
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.requests import pack_params, pack_prompt, packing
-from kvrelay.types import Chat, SamplingParams
+from kvrelay.types import MAX_TOP_LOGPROBS, Chat, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
-from router.validation import MAX_COMPLETIONS, MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, check_count
+from router.validation import (
+    MAX_BIASED_TOKENS,
+    MAX_COMPLETIONS,
+    MAX_MESSAGES,
+    MAX_NESTING,
+    MAX_TOOLS,
+    check_count,
+)
 
 _Item = TypeVar("_Item")
 # Otherwise a million wrong items make a million errors.
@@ -28,7 +35,6 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "chat_template": (),
     "function_call": ("none",),
     "functions": ([],),
@@ -43,11 +49,19 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "web_search_options": (),
 }
+# Parsing holds the GIL for a time that grows with the number of values, which these bound at a glance.
+_MOST_MARKS = ((b",", "commas", 1 << 20), (b"[{", "opening brackets and braces", 1 << 17))
 _EXPECTED = {
     "prompt": "must be a text, a list of token ids, or a list of either",
     "stop": "must be a string or a list of strings",
     "tool_choice": "must be 'auto', 'none', 'required' or a function",
 }
+
+
+def _few_biases(biases: object) -> object:
+    if isinstance(biases, dict):
+        check_count("logit_bias", biases, MAX_BIASED_TOKENS, "tokens")
+    return biases
 
 
 class _Function(TypedDict):
@@ -112,6 +126,9 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        for marks, name, limit in _MOST_MARKS:
+            if sum(map(body.count, marks)) > limit:
+                raise InvalidRequestError(f"body: more {name} than the limit of {limit}")
         try:
             request = cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
@@ -154,6 +171,7 @@ class Generation(Body):
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
     n: _Integer | None = None
+    best_of: _Integer | None = None
     max_tokens: _Integer | None = None
     max_completion_tokens: _Integer | None = None
     min_tokens: _Integer | None = None
@@ -164,7 +182,7 @@ class Generation(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_biases)] | None = None
     seed: _Integer | None = None
     stop: str | _List[str] | None = None
     stop_token_ids: _List[int] | None = None
@@ -177,6 +195,8 @@ class Generation(Body):
     guided_choice: _List[str] | None = None
 
     def pack(self) -> pb.GenerateRequest:
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequestError("best_of: not supported")
         values: _Json = _given(self, SamplingParams) | self._constraint() | {"logprobs": self.top_count()}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
@@ -214,8 +234,6 @@ class Generation(Body):
         given = [(name, value) for name, value in asked if value is not None]
         if len(given) > 1:
             raise InvalidRequestError(f"{given[1][0]}: cannot be combined with {given[0][0]}")
-        if given == [("choice", [])]:
-            raise InvalidRequestError("choice: must not be empty")
         return dict(given)
 
 
@@ -250,6 +268,8 @@ class ChatRequest(Generation, _Conversation):
     def top_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs: needs logprobs to be true")
+        if not 0 <= (self.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise InvalidRequestError(f"top_logprobs: must be from 0 to {MAX_TOP_LOGPROBS}")
         return (self.top_logprobs or 0) if self.logprobs else None
 
 

@@ -18,7 +18,8 @@ from tests.support.processes import FREE_PORTS, KVRELAY, is_gone, run, serving, 
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serving(tiny, "--served-model-name", "tiny") as server:
+    command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *KVRELAY]
+    with serving(tiny, "--served-model-name", "tiny", command=command) as server:
         yield server
 
 
@@ -62,7 +63,7 @@ def test_status_lists_the_workers(server):
     assert [worker["id"] for worker in workers] == [line.split()[0] for line in table.splitlines()[2:]]
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_stopping_the_parent_leaves_no_orphan_and_no_hanging_client(endless, stop, status):
     with serving(endless, "--decode-workers", 0) as server:
         stream = server.client.stream("Hi", seeded(None))
@@ -82,31 +83,33 @@ def test_a_parent_killed_during_start_up_leaves_no_orphan(tiny):
     wait_until(lambda: all(map(is_gone, children)))
 
 
-def test_a_lost_worker_gives_its_clients_an_error_and_the_rest_serve_on(endless):
-    with serving(endless, stderr=subprocess.PIPE) as server:
-        prefill, decode = (worker["pid"] for worker in server.client.status()["workers"])
-        expected = server.client.generate("Hi", seeded(20))
+def test_streams_outlive_a_kill_a_drain_and_sigterm(endless):
+    with serving(endless) as server:
+        client, params = server.client, seeded(1500)
+        prefill, decode = client.status()["workers"]
+        expected = client.generate("Hi", params).token_ids
 
-        def lose(pid, how):
-            stream = server.client.stream("Hi", seeded(None))
-            next(stream), next(stream)
-            os.kill(pid, how)
-            with pytest.raises(UnavailableError):
-                list(stream)
+        def stream_through(event):
+            stream = client.stream("Hi", params)
+            parts = [next(stream), next(stream)]
+            event()
+            assert [token for part in (*parts, *stream) for token in part.token_ids] == expected
 
-        lose(decode, signal.SIGSTOP)
-        assert server.client.generate("Hi", seeded(20)) == expected
-        os.kill(decode, signal.SIGCONT)
-        wait_until(
-            lambda: [worker["kv_blocks_used"] for worker in server.client.status()["workers"]] == [0, 0]
-        )
-        assert server.client.generate("Hi", seeded(20)) == expected
+        def kill_both():
+            for worker in (prefill, decode):
+                os.kill(worker["pid"], signal.SIGKILL)
 
-        lose(decode, signal.SIGKILL)
-        assert server.client.generate("Hi", seeded(20)) == expected
-        lose(prefill, signal.SIGKILL)
-        assert server.process.wait() == 1
-        assert server.process.stderr.read().endswith("killed by signal 9, so nothing can be served\n")
+        stream_through(kill_both)
+        wait_until(lambda: len(client.status()["workers"]) == 2, 120)
+        _, successor = client.status()["workers"]
+        assert (successor["role"], successor["id"] != decode["id"]) == ("decode", True)
+        stream_through(lambda: client.drain(successor["id"]))
+        assert "there is no" in run("drain", successor["id"], "--address", server.address).stderr
+
+        children = psutil.Process(server.process.pid).children()
+        stream_through(server.process.terminate)
+        assert (server.process.wait(), len(children)) == (0, 2)
+        assert all(map(is_gone, children))
 
 
 def test_a_ready_worker_that_dies_while_another_loads_ends_the_start(tiny):
@@ -125,9 +128,8 @@ def test_a_ready_worker_that_dies_while_another_loads_ends_the_start(tiny):
         assert is_gone(decode)
 
 
-def test_the_router_may_hold_more_connections_than_the_shell_allowed(tiny):
-    command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *KVRELAY]
-    with serving(tiny, "--decode-workers", 0, command=command) as server, ExitStack() as stack:
+def test_the_router_may_hold_more_connections_than_the_shell_allowed(server):
+    with ExitStack() as stack:
         for _ in range(300):
             stack.enter_context(socket.create_connection(("127.0.0.1", server.http.base_url.port)))
         assert server.http.get("/health").status_code == 200

@@ -10,7 +10,7 @@ from kvengine import steering
 from kvrelay import InvalidRequestError, SamplingParams
 from kvrelay.vocabulary import GrammarError, Vocabulary
 from tests.support.cluster import seeded, split_cluster, tokens_of, undisturbed, until
-from tests.support.doors import ask, each_way
+from tests.support.doors import ask, each_way, refusal_of
 from tests.support.models import byte_ids, random_prompt
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -56,7 +56,9 @@ async def test_200_seeded_replies_validate(cluster):
 
 @each_way
 async def test_each_kind_of_constraint(cluster, way):
-    assert re.fullmatch(r"\d{3}/é+", (await ask(cluster, way, "a", regex=r"\d{3}/é{1,4}", seed=1)).text)
+    assert re.fullmatch(r"[0-9]{3}/é+", (await ask(cluster, way, "a", regex=r"\d{3}/é{1,4}", seed=1)).text)
+    int64 = {"type": "integer", "minimum": 2**53 - 1, "maximum": 2**63 - 1}
+    assert int((await ask(cluster, way, "a", json_schema=int64)).text) >= 2**53 - 1
     choices = ['a "b"', "/\n\\", "🦊"]
     assert (await ask(cluster, way, "a", choice=choices, ignore_eos=True, min_tokens=99)).text in choices
     closing = {byte_ids("}")[0]: 100} | NO_BLANKS
@@ -82,13 +84,9 @@ async def test_steered_tokens_are_the_same_through_hand_off_and_preemption(tiny,
             assert cluster.decode.scheduler.preemptions
 
 
-@pytest.mark.parametrize("place", ["router", "prefill", "decode"])
+@pytest.mark.parametrize("place", ["prefill", "decode"])
 async def test_a_slow_compile_stalls_no_other_stream(cluster, monkeypatch, place):
-    vocabulary = (
-        cluster.routers[0]._text.vocabulary
-        if place == "router"
-        else getattr(cluster, place).engine.vocabulary
-    )
+    vocabulary = getattr(cluster, place).engine.vocabulary
     began, may_end = threading.Event(), threading.Event()
 
     def held(grammar):
@@ -106,6 +104,19 @@ async def test_a_slow_compile_stalls_no_other_stream(cluster, monkeypatch, place
     finally:
         may_end.set()
     assert (await slow).text == "slow"
+
+
+async def test_a_grammar_that_would_never_compile_stalls_no_other_and_is_tried_once(cluster):
+    screening = cluster.routers[0].screening
+    assert (await ask(cluster, "grpc", "a", choice=["known"])).text == "known"
+    endless = [asyncio.create_task(refusal_of(cluster, "grpc", "a", regex="b?" * 99_999)) for _ in range(9)]
+    known = len(screening._verdicts)
+    await until(lambda: len(screening._verdicts) > known)
+    assert (await ask(cluster, "grpc", "a", choice=["new"])).text == "new"
+    assert set(await asyncio.gather(*endless)) == {
+        "regex: too complex: compiling it passes the limit of 2 s or 128 MiB"
+    }
+    assert len(screening._verdicts) == known + 2
 
 
 async def test_a_grammar_that_fails_on_the_way_is_an_error_and_no_stop(cluster, monkeypatch):

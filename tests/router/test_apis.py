@@ -79,6 +79,16 @@ async def test_a_stop_string_cuts_the_text_in_decode(cluster):
         ('{"prompt": "a", "max_tokens": "many"}', 400, "max_tokens"),
         ('{"prompt": "a", "n": 129}', 400, "n"),
         ('{"prompt": "a", "model": "other"}', 404, "model"),
+        pytest.param('{"prompt": [' + "1," * (1 << 20) + "1,1]}", 400, "body", id="too many values"),
+        pytest.param(
+            '{"prompt": "a", "x": [' + "{}," * (1 << 17) + "1]}", 400, "body", id="too many objects"
+        ),
+        pytest.param(
+            json.dumps({"prompt": "a", "logit_bias": dict.fromkeys(range(5000), "x")}),
+            400,
+            "logit_bias",
+            id="too many biases",
+        ),
         pytest.param(" " * (17 << 20), 400, "body", id="too large"),
     ],
 )
@@ -91,7 +101,8 @@ async def test_nulls_neutral_values_and_unknown_fields_change_nothing(cluster):
     extras = {
         "stop": None,
         "top_p": None,
-        "n": 1,
+        "n": 1.0,
+        "best_of": 1,
         "logprobs": None,
         "presence_penalty": 0.0,
         "novelty": 1,

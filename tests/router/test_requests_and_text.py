@@ -44,7 +44,6 @@ BAD_VALUES = [
     ("temperature", -1, "0 to 100"),
     ("temperature", 1e9, "0 to 100"),
     ("top_k", -2, "from -1"),
-    ("top_p", 0, "above 0"),
     ("top_p", 1.5, "0 to 1"),
     ("repetition_penalty", 0, "0.01 to 100"),
     ("presence_penalty", 3, "-2 to 2"),
@@ -59,6 +58,14 @@ BAD_VALUES = [
     ("regex", "(a", "unclosed group"),
     ("regex", "a\\", "unclosed group"),
     ("regex", "a" * 300_000, "limit of 262144"),
+    ("regex", "a?" * 100_000, "limit of 2 s or 128 MiB"),
+    ("regex", "(" * 999 + ")" * 999, "not a usable regex: exceed the maximum number of nested"),
+    ("choice", [], "must not be empty"),
+    (
+        "json_schema",
+        {"oneOf": [{"type": "string"}, {"minLength": 1}]},
+        "oneOf constraints are not supported$",
+    ),
     ("json_schema", "{", "not usable as JSON"),
     ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
     ("json_schema", {"$ref": "#"}, "nothing can match"),
@@ -90,7 +97,7 @@ async def test_a_number_that_is_none_is_refused(cluster, field, value):
 @each_way
 async def test_a_tiny_temperature_is_greedy(cluster, way):
     tiny, zero = [await ask(cluster, way, "Hello", max_tokens=20, temperature=t) for t in (1e-45, 0)]
-    assert tiny == zero
+    assert tiny == zero == await ask(cluster, way, "Hello", max_tokens=20, top_p=0)
 
 
 @each_way

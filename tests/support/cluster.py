@@ -127,6 +127,7 @@ class Cluster:
         doors.serving = self._run(doors.serve())
         router.links.connect([node.address for node in self.nodes])
         self._stack.callback(router.links.close)
+        self._stack.push_async_callback(router.screening.close)
         await doors.wait_for_workers(len(self.nodes) if wait else 0)
         self.routers.append(router)
         self.doors.append(doors)

@@ -1,0 +1,58 @@
+"""Past each bound, a quick refusal; and nothing that a client does keeps its place for ever."""
+
+import asyncio
+import socket
+
+import pytest
+
+from kvrelay import OverloadedError
+from router import admission, http_api
+from router import router as router_module
+from tests.support.cluster import seeded, split_cluster, until
+from tests.support.models import random_prompt
+
+
+async def post_raw(cluster, body, length):
+    """It reads nothing, and has little room for what it is sent."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect(("127.0.0.1", cluster.http.base_url.port))
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (length, body)
+    )
+    await until(lambda: cluster.routers[0].admission.completions)
+    return connection
+
+
+async def test_an_upload_that_never_ends_holds_a_place_only_for_a_while(tiny, monkeypatch):
+    monkeypatch.setattr(http_api, "_UPLOAD_SECONDS", 1)
+    async with split_cluster(tiny, router={"max_queued_requests": 1}) as cluster:
+        with await post_raw(cluster, b"{", 99):
+            with pytest.raises(OverloadedError):
+                await cluster.client.tokenize("a")
+            await until(lambda: not cluster.routers[0].admission.completions)
+            assert (await cluster.client.generate("a", seeded(1))).finish_reason == "length"
+
+
+async def test_a_reply_that_is_never_read_is_dropped_and_delays_nobody(tiny, monkeypatch):
+    monkeypatch.setattr(router_module, "READ_SECONDS", 0.2)
+    body = b'{"prompt": "a", "n": 30, "max_tokens": 300, "logprobs": 20, "ignore_eos": true, "stream": true}'
+    async with split_cluster(tiny, num_kv_blocks=1024) as cluster:
+        with await post_raw(cluster, body, len(body)):
+            assert len((await cluster.client.generate("b", seeded(50))).token_ids) == 50
+            await until(lambda: not cluster.routers[0].admission.completions, 60)
+        assert cluster.routers[0].admission.size == 0
+
+
+async def test_the_bytes_that_requests_hold_are_bounded(tiny, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_HELD_BYTES", 30_000)
+    async with split_cluster(tiny) as cluster:
+        cluster.prefill.steps.hold()
+        first = asyncio.create_task(cluster.client.generate(random_prompt(400), seeded(1)))
+        await until(lambda: cluster.prefill.steps.holding)
+        with pytest.raises(OverloadedError, match="MiB of requests"):
+            await cluster.client.generate(random_prompt(400), seeded(1))
+        response = await cluster.http.post("/v1/completions", json={"prompt": "a", "padding": "x" * 20_000})
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        cluster.prefill.steps.release()
+        await first
