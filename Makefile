@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --disable-pip-version-check
 
@@ -20,7 +21,7 @@ serve: .venv/.runtime
 	@exec $(BIN)/kvrelay serve "$(MODEL)" $(ARGS)
 
 test: .venv/.dev .venv-protoc/.ready .tools/.ready
-	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """What a router's or worker's process needs set before it imports its libraries, and how it ends."""
 
+import gc
 import logging
 import os
 import sys
@@ -10,13 +11,13 @@ from kvrelay.errors import StartupError
 
 
 def prepare_router() -> None:
-    _quieten_libraries()
+    _prepare_any()
     # transformers imports torch if it can, which would cost the router 200 MB and two seconds.
     sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def prepare_worker(cores: int, torch_threads: int, host: str) -> None:
-    _quieten_libraries()
+    _prepare_any()
     os.environ.update(OMP_NUM_THREADS=str(torch_threads), NUMBA_NUM_THREADS=str(cores))
     if host == "127.0.0.1":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -39,6 +40,8 @@ def exiting() -> Iterator[None]:
         os._exit(status)
 
 
-def _quieten_libraries() -> None:
+def _prepare_any() -> None:
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
     os.environ.update(quiet | dict(os.environ))
+    # At the usual 700, importing takes a second longer, and what streams hold is walked again and again.
+    gc.set_threshold(20_000)

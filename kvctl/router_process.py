@@ -31,7 +31,6 @@ def run_router(settings: Settings, folder: Path, find_workers: FindWorkers) -> N
     # A full collection over all that has been imported would pause every stream.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)  # At the usual 700, what streams hold for a moment is walked again and again.
     uvloop.new_event_loop().run_until_complete(_serve(settings, text, find_workers))
 
 

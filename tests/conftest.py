@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.models import save_tiny_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

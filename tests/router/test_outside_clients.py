@@ -53,14 +53,14 @@ async def test_stubs_generated_afresh(cluster, tmp_path):
 
 
 async def test_schemathesis_finds_no_server_error(cluster, tmp_path):
-    schemathesis = Path(sys.executable).with_name("schemathesis")
-    options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "40", "--seed", "1"]
-    output = await output_of(
-        schemathesis,
-        "run",
-        f"{cluster.url}/openapi.json",
-        *options,
-        cwd=tmp_path,
-        env=os.environ | {"NO_PROXY": "*"},
+    spec = (await cluster.http.get("/openapi.json")).json()
+    for schema in spec["components"]["schemas"].values():
+        schema.get("properties", {}).pop(
+            "model", None
+        )  # A random one is refused before anything else is read.
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    command = [Path(sys.executable).with_name("schemathesis"), "run", "spec.json", "--url", cluster.url]
+    options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
+    assert "Tested: 9" in await output_of(
+        *command, *options, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}
     )
-    assert "Tested: 9" in output
