@@ -34,10 +34,11 @@ class Admission:
         self._max_queued, self._placed = max_queued, placed
 
     @contextmanager
-    def ticket(self) -> Iterator[Ticket]:
+    def ticket(self, *, resumes: bool) -> Iterator[Ticket]:
+        """A stream that resumes was accepted once already, so it may overfill the queue."""
         if self.is_closed:
             raise UnavailableError(SHUTTING_DOWN)
-        if self.completions - self._placed() >= self._max_queued:
+        if self.completions - self._placed() >= self._max_queued * (2 if resumes else 1):
             raise OverloadedError(f"{self._max_queued} requests are already queued; try again later")
         ticket = Ticket(self)
         try:

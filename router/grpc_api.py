@@ -96,7 +96,8 @@ class GrpcApi(stubs.InferenceServiceServicer):
     @asynccontextmanager
     async def _serving(self, request: GenerateRequest, context: Any) -> AsyncIterator[Reply]:
         async with self._answering(context) as caller:
-            with self._router.admitting(caller) as ticket, suppress(TimeoutError):
+            resumes = bool(getattr(request, "resume", ()))
+            with self._router.admitting(caller, resumes=resumes) as ticket, suppress(TimeoutError):
                 async with self._router.serving(request, caller, ticket) as reply:
                     yield reply
                 return

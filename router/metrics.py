@@ -1,13 +1,11 @@
 """Prometheus metrics: vLLM's names where the meaning is the same, and `kvrelay:` for the rest."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvrelay.types import Usage
+from router.cluster_metrics import ClusterCollector
 from router.dispatcher import Dispatcher
 from router.timeline import Timeline
 
@@ -15,41 +13,22 @@ from router.timeline import Timeline
 _SECONDS = [step * 10.0**power / 1000 for power in range(6) for step in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
-# Each worker's, from the field of its status.
-_WORKER_GAUGES = {
-    "running": "Sequences that hold blocks.",
-    "waiting": "Sequences that wait for blocks.",
-    "kv_blocks_used": "Blocks held by sequences or moves.",
-    "kv_blocks_total": "Blocks in the pool.",
-    "utilization": "Share of the last second in which a step ran on the GPU or CPU.",
-    "bandwidth_bytes_per_second": "Weights and KV that the last second's steps had to read, over their time.",
-    "batch_size": "Mean sequences per step in the last second.",
-}
-_WORKER_COUNTERS = {
-    "steps": "Steps.",
-    "busy_seconds": "Time in which a step ran.",
-    "tokens_generated": "Tokens generated.",
-    "kv_bytes_sent": "KV sent to other workers.",
-    "kv_bytes_received": "KV received from other workers.",
-    "kv_transport_fallbacks": "Links for which auto found nothing better than gRPC.",
-}
-
 
 class Metrics:
     def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry, self._model_name = CollectorRegistry(), model_name
-        self.registry.register(_ClusterCollector(model_name, dispatcher))
+        self.registry.register(ClusterCollector(model_name, dispatcher))
         ProcessCollector(registry=self.registry)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return self._add(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS).labels(model_name)  # type: ignore[no-any-return]
+        def seconds(name: str, meaning: str) -> Any:
+            return self._add(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS).labels(model_name)
 
-        def tokens(name: str, meaning: str) -> Histogram:
-            return self._add(Histogram, name, meaning, buckets=_TOKENS).labels(model_name)  # type: ignore[no-any-return]
+        def tokens(name: str, meaning: str) -> Any:
+            return self._add(Histogram, name, meaning, buckets=_TOKENS).labels(model_name)
 
-        def counter(name: str, meaning: str) -> Counter:
-            return self._add(Counter, name, meaning).labels(model_name)  # type: ignore[no-any-return]
+        def counter(name: str, meaning: str) -> Any:
+            return self._add(Counter, name, meaning).labels(model_name)
 
         self._first = seconds("vllm:time_to_first_token", "From arrival to the first token.")
         self._gap = seconds("vllm:inter_token_latency", "Between tokens.")
@@ -111,61 +90,3 @@ class Metrics:
 
     def _add(self, kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
         return kind(name, meaning, ["model_name", *labels], registry=self.registry, **options)
-
-
-class _ClusterCollector(Collector):
-    """Reads the dispatcher, so it must be collected on the event loop."""
-
-    def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
-        self._model_name, self._dispatcher = model_name, dispatcher
-
-    def collect(self) -> Iterator[Metric]:
-        dispatcher, workers = self._dispatcher, [worker.status() for worker in self._dispatcher.workers]
-        running = sum(job.is_running for job in dispatcher.jobs.values())
-        pools = [[w for w in workers if w.role == role] for role in {worker.role for worker in workers}]
-        usages = [
-            sum(w.kv_blocks_used for w in pool) / sum(w.kv_blocks_total for w in pool) for pool in pools
-        ]
-        for name, meaning, value in (
-            ("num_requests_running", "Completions that a worker has taken up.", running),
-            ("num_requests_waiting", "The others.", len(dispatcher.jobs) - running),
-            (
-                "kv_cache_usage_perc",
-                "Share of blocks in use in the fuller pool, from 0 to 1.",
-                max(usages, default=0),
-            ),
-        ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-            gauge.add_metric([self._model_name], value)
-            yield gauge
-        for name, meaning in (("failovers", "Losses of a worker."), ("migrations", "Moves by a drain.")):
-            counter = CounterMetricFamily(
-                f"kvrelay:{name}", f"{meaning} By completion.", labels=["model_name"]
-            )
-            counter.add_metric([self._model_name], dispatcher.totals[name])
-            yield counter
-
-        def per_worker(kind: Any, name: str, meaning: str, **fields: str) -> Metric:
-            """With several fields, a `source` label tells them apart."""
-            family: Metric = kind(
-                name, meaning, labels=["model_name", "worker", "role", "source"][: 3 + (len(fields) > 1)]
-            )
-            for worker in workers:
-                for source, field in fields.items():
-                    labels = [self._model_name, worker.id, worker.role, source]
-                    family.add_metric(labels, getattr(worker, field))  # type: ignore[attr-defined]
-            return family
-
-        for kind, table in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
-            for field, meaning in table.items():
-                # Prometheus keeps the ending _total for counters.
-                yield per_worker(kind, f"kvrelay:worker_{field.removesuffix('_total')}", meaning, all=field)
-        yield per_worker(CounterMetricFamily, "vllm:num_preemptions", "Preemptions.", all="preemptions")
-        yield per_worker(
-            CounterMetricFamily,
-            "kvrelay:worker_prompt_tokens",
-            "Prompt tokens, by where their KV came from.",
-            computed="prompt_tokens_computed",
-            prefix_cache="prompt_tokens_cached",
-            transfer="prompt_tokens_received",
-        )

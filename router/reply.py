@@ -2,15 +2,17 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeVar
 
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.types import Completion, TokenLogprob, Usage
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2
 from router.access import Caller
 from router.choice import Choice, logprob_of
 from router.intake import ReadyPrompt
+from router.jobs import Job
 from router.metrics import Metrics
 from router.pacer import Pacer
 from router.text import ModelText
@@ -64,6 +66,28 @@ class Reply:
                 )
             self.choices[one.index].resume(one)
         self._running = {choice for choice in self.choices if not choice.finish_reason}
+
+    def jobs(self, cache_salt: str, traceparent: str, vocab_size: int) -> Iterator[Job]:
+        """Of a prompt's choices that have not begun, the first computes the prompt and its scores."""
+        caller, leaders = self.caller, dict[ReadyPrompt, str]()
+        for index, choice in enumerate(self.choices):
+            if choice.finish_reason:
+                continue
+            prompt, job_id, is_new = choice.prompt, f"{self.id}.{index}", choice.delivered is None
+            leader = leaders.setdefault(prompt, job_id) if is_new else job_id
+            sequence = worker_pb2.SequenceSpec(
+                token_ids=prompt.token_ids + (choice.delivered or []),
+                prompt_length=len(prompt.token_ids),
+                sampling=prompt.sampling,
+                choice=index % self.n,
+                cache_salt=f"{caller.tenant} {cache_salt}",  # A tenant's name has no space.
+                score_prompt=is_new and leader == job_id and prompt.offsets is not None,
+                request_id=caller.request_id,
+                traceparent=traceparent,
+            )
+            yield Job(
+                job_id, sequence, choice, vocab_size, choice.origin, None if leader == job_id else leader
+            )
 
     async def parts(self) -> AsyncIterator[Completion]:
         """If one choice fails, it gives what came before and then raises."""

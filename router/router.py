@@ -5,14 +5,12 @@ carry that to workers, and their tokens come back into the `Reply` that the fron
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import asdict
 from functools import partial
 
-from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
+from opentelemetry.trace import INVALID_SPAN
 
 from kvrelay.errors import (
     AbortedError,
@@ -31,17 +29,13 @@ from router import intake, validation
 from router.access import Caller
 from router.admission import SHUTTING_DOWN, Admission, Ticket
 from router.dispatcher import Dispatcher, Patience
-from router.intake import ReadyPrompt
-from router.jobs import Job
+from router.journal import record_end
 from router.links import Links
 from router.metrics import Metrics
 from router.pacer import Pacer
 from router.reply import Reply
 from router.screening import Screening
 from router.text import ModelText
-
-log = logging.getLogger(__name__)
-
 
 _NO_WORKER = "no worker is ready"
 # For a client to read the rest of a reply that has ended.
@@ -83,13 +77,13 @@ class Router:
         self.links.flush()
 
     @contextmanager
-    def admitting(self, caller: Caller) -> Iterator[Ticket]:
+    def admitting(self, caller: Caller, *, resumes: bool = False) -> Iterator[Ticket]:
         """Enter it before reading a request, and leave it when all of the reply has been sent."""
         with ExitStack() as stack:
             try:
-                ticket = stack.enter_context(self.admission.ticket())
+                ticket = stack.enter_context(self.admission.ticket(resumes=resumes))
             except KvrelayError as error:
-                self._record(caller, None, error.code, INVALID_SPAN)
+                record_end(caller, None, error.code, INVALID_SPAN, self.metrics)
                 raise
             yield ticket
 
@@ -106,7 +100,7 @@ class Router:
         try:
             ticket.resize(1, size := request.ByteSize())
             reply, model = await self._accept(request, caller)
-            jobs = list(_jobs(reply, request.cache_salt, traceparent_of(span), model))
+            jobs = list(reply.jobs(request.cache_salt, traceparent_of(span), model.vocab_size))
             size += _BYTES_PER_TOKEN * reply.usage.prompt_tokens + sum(
                 job.sequence.ByteSize() for job in jobs
             )
@@ -122,7 +116,7 @@ class Router:
         finally:
             self._dispatcher.cancel([job.id for job in jobs])
             self.links.flush()
-            self._record(caller, reply, outcome, span)
+            record_end(caller, reply, outcome, span, self.metrics)
 
     async def drain_worker(self, worker_id: str) -> None:
         workers = self._dispatcher.workers
@@ -196,48 +190,7 @@ class Router:
                 raise InvalidRequestError(f"{grammar.field}: {fault}")
         return reply, model
 
-    def _record(self, caller: Caller, reply: Reply | None, outcome: str, span: Span) -> None:
-        """An error's own text is left out, since it may quote the request."""
-        facts: dict[str, str | int | float] = {"request_id": caller.request_id, "tenant": caller.tenant}
-        if reply:
-            facts |= asdict(reply.usage)
-            if reply.is_finished:
-                outcome = "finished"
-                facts |= asdict(reply.choices[0].timeline.timings())
-        if outcome != "finished":
-            self.metrics.failed(outcome)
-            span.set_status(StatusCode.ERROR, outcome)
-        seconds, counts = time.monotonic() - caller.arrived, ""
-        if reply:
-            counts = ": {prompt_tokens} tokens in, {completion_tokens} out".format(**facts)
-        log.info("%s after %.2f s%s", outcome, seconds, counts, extra=facts | {"outcome": outcome})
-        span.set_attributes(facts)
-        span.end()
-
 
 def _start_clock(reading: asyncio.Timeout) -> None:
     if reading.when() is None:
         reading.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
-
-
-def _jobs(reply: Reply, cache_salt: str, traceparent: str, model: ModelInfo) -> Iterator[Job]:
-    """Of a prompt's choices that have not begun, the first leads: it computes the prompt, and its scores."""
-    caller, leaders = reply.caller, dict[ReadyPrompt, str]()
-    for index, choice in enumerate(reply.choices):
-        if choice.finish_reason:
-            continue
-        prompt, job_id, is_new = choice.prompt, f"{reply.id}.{index}", choice.delivered is None
-        leader = leaders.setdefault(prompt, job_id) if is_new else job_id
-        sequence = worker_pb2.SequenceSpec(
-            token_ids=prompt.token_ids + (choice.delivered or []),
-            prompt_length=len(prompt.token_ids),
-            sampling=prompt.sampling,
-            choice=index % reply.n,
-            cache_salt=f"{caller.tenant} {cache_salt}",  # A tenant's name has no space.
-            score_prompt=is_new and leader == job_id and prompt.offsets is not None,
-            request_id=caller.request_id,
-            traceparent=traceparent,
-        )
-        yield Job(
-            job_id, sequence, choice, model.vocab_size, choice.origin, None if leader == job_id else leader
-        )

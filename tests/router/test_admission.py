@@ -2,10 +2,15 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 
+import grpc
 import pytest
 
 from kvrelay import OverloadedError
+from kvrelay.requests import pack_params
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from router import admission, http_api
 from router import router as router_module
 from tests.support.cluster import seeded, split_cluster, until
@@ -42,6 +47,34 @@ async def test_a_reply_that_is_never_read_is_dropped_and_delays_nobody(tiny, mon
             assert len((await cluster.client.generate("b", seeded(50))).token_ids) == 50
             await until(lambda: not cluster.routers[0].admission.completions, 60)
         assert cluster.routers[0].admission.size == 0
+
+
+async def test_a_grpc_reply_that_is_never_read_ends_in_an_error(tiny, monkeypatch):
+    monkeypatch.setattr(router_module, "READ_SECONDS", 0.2)
+    async with split_cluster(tiny, num_kv_blocks=1024) as cluster:
+        options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+        async with grpc.aio.insecure_channel(cluster.address, options) as channel:
+            sampling = pack_params(seeded(200, n=8, logprobs=20))
+            call = InferenceServiceStub(channel).GenerateStream(
+                pb.GenerateStreamRequest(prompts=[{"text": "a"}], sampling=sampling)
+            )
+            await call.read()
+            await until(lambda: not cluster.routers[0].admission.completions, 60)
+            with suppress(grpc.aio.AioRpcError):
+                while await call.read() is not grpc.aio.EOF:
+                    pass
+            assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+async def test_a_full_queue_still_takes_a_stream_that_resumes(tiny):
+    async with split_cluster(tiny, router={"max_queued_requests": 1}) as cluster:
+        with await post_raw(cluster, b"{", 99):
+            async with grpc.aio.insecure_channel(cluster.address) as channel:
+                request = pb.GenerateStreamRequest(
+                    prompts=[{"text": "a"}], sampling=pack_params(seeded(2)), resume=[{"token_ids": [1]}]
+                )
+                [response] = [one async for one in InferenceServiceStub(channel).GenerateStream(request)]
+    assert response.completion.usage.completion_tokens == 2
 
 
 async def test_the_bytes_that_requests_hold_are_bounded(tiny, monkeypatch):

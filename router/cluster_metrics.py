@@ -1,0 +1,91 @@
+"""The metrics that are read off the dispatcher at each scrape: its queue, and what workers report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.dispatcher import Dispatcher
+
+# Each worker's, from the field of its status.
+_WORKER_GAUGES = {
+    "running": "Sequences that hold blocks.",
+    "waiting": "Sequences that wait for blocks.",
+    "kv_blocks_used": "Blocks held by sequences or moves.",
+    "kv_blocks_total": "Blocks in the pool.",
+    "utilization": "Share of the last second in which a step ran on the GPU or CPU.",
+    "bandwidth_bytes_per_second": "Weights and KV that the last second's steps had to read, over their time.",
+    "batch_size": "Mean sequences per step in the last second.",
+}
+_WORKER_COUNTERS = {
+    "steps": "Steps.",
+    "busy_seconds": "Time in which a step ran.",
+    "tokens_generated": "Tokens generated.",
+    "kv_bytes_sent": "KV sent to other workers.",
+    "kv_bytes_received": "KV received from other workers.",
+    "kv_transport_fallbacks": "Links for which auto found nothing better than gRPC.",
+}
+
+
+class ClusterCollector(Collector):
+    """It must be collected on the event loop."""
+
+    def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
+        self._model_name, self._dispatcher = model_name, dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_the_router()
+        yield from self._of_each_worker()
+
+    def _of_the_router(self) -> Iterator[Metric]:
+        dispatcher, gauge, counter = self._dispatcher, GaugeMetricFamily, CounterMetricFamily
+        running = sum(job.is_running for job in dispatcher.jobs.values())
+        pools = [[w for w in dispatcher.workers if w.info.role == role] for role in ("prefill", "decode")]
+        usage = max(
+            sum(w.load.kv_blocks_used for w in pool) / (sum(w.info.kv_blocks_total for w in pool) or 1)
+            for pool in pools
+        )
+        for kind, name, meaning, value in (
+            (gauge, "vllm:num_requests_running", "Completions that a worker has taken up.", running),
+            (gauge, "vllm:num_requests_waiting", "The others.", len(dispatcher.jobs) - running),
+            (gauge, "vllm:kv_cache_usage_perc", "Share of blocks in use in the fuller pool.", usage),
+            (counter, "kvrelay:failovers", "Completions that lost a worker.", dispatcher.totals["failovers"]),
+            (
+                counter,
+                "kvrelay:migrations",
+                "Completions that a drain moved.",
+                dispatcher.totals["migrations"],
+            ),
+        ):
+            family = kind(name, meaning, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+
+    def _of_each_worker(self) -> Iterator[Metric]:
+        workers = [worker.status() for worker in self._dispatcher.workers]
+
+        def per_worker(kind: Any, name: str, meaning: str, **fields: str) -> Metric:
+            """With several fields, a `source` label tells them apart."""
+            family: Metric = kind(
+                name, meaning, labels=["model_name", "worker", "role", "source"][: 3 + (len(fields) > 1)]
+            )
+            for worker in workers:
+                for source, field in fields.items():
+                    labels = [self._model_name, worker.id, worker.role, source]
+                    family.add_metric(labels, getattr(worker, field))  # type: ignore[attr-defined]
+            return family
+
+        for kind, table in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
+            for field, meaning in table.items():
+                # Prometheus keeps the ending _total for counters.
+                yield per_worker(kind, f"kvrelay:worker_{field.removesuffix('_total')}", meaning, all=field)
+        yield per_worker(CounterMetricFamily, "vllm:num_preemptions", "Preemptions.", all="preemptions")
+        yield per_worker(
+            CounterMetricFamily,
+            "kvrelay:worker_prompt_tokens",
+            "Prompt tokens, by where their KV came from.",
+            computed="prompt_tokens_computed",
+            prefix_cache="prompt_tokens_cached",
+            transfer="prompt_tokens_received",
+        )
