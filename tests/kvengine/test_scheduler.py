@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decode_worker import DecodeRole
+from kvbench.simulation.fake_device import FakeDevice, expected_tokens
 from kvengine.plan import Sampled
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
 from prefill_worker import PrefillRole
-from tests.support.fake_device import FakeDevice, expected_tokens
 
 
 def sequence(key, prompt, max_tokens=4, stop=(), **more):

@@ -1,0 +1,59 @@
+"""Stands in for a runner with plain Python, and fails if a step reads KV that is not its own."""
+
+from collections.abc import Iterable, Sequence
+
+from kvengine.plan import Chunk, Draw, Plan, Sampled
+from kvengine.sampling import Sampling
+
+VOCABULARY = 5
+
+# A token's "KV" is all the tokens up to it, so any stale or foreign slot shows. Empty if never written.
+Kv = tuple[int, ...]
+
+
+def _next_token(prefix: Iterable[int], draw: Draw) -> int:
+    return hash((*prefix, draw.uniform)) % VOCABULARY  # Numbers hash alike in every process.
+
+
+def expected_tokens(prompt: Sequence[int], params: Sampling, choice: int = 0) -> list[int]:
+    tokens = list(prompt)
+    while len(tokens) - len(prompt) < params.max_tokens:
+        tokens.append(_next_token(tokens, Draw.at(params, choice, len(tokens))))
+        if tokens[-1] in params.stop_token_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+def kv_of(tokens: Kv) -> list[Kv]:
+    return [tokens[:end] for end in range(1, len(tokens) + 1)]
+
+
+class FakeDevice:
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._slots: dict[int, Kv] = {}
+        self._last_sampled: dict[str, int] = {}
+
+    def read(self, blocks: Sequence[int], positions: range) -> list[Kv]:
+        size, slots = self._block_size, self._slots
+        return [slots.get(blocks[position // size] * size + position % size, ()) for position in positions]
+
+    def write(self, blocks: Sequence[int], positions: range, values: Sequence[Kv]) -> None:
+        size = self._block_size
+        for position, value in zip(positions, values, strict=True):
+            self._slots[blocks[position // size] * size + position % size] = value
+
+    def run(self, plan: Plan) -> Sampled:
+        sampled = [self._run_chunk(chunk) for chunk in plan]
+        self._last_sampled = {chunk.key: new[-1] for chunk, new in zip(plan, sampled, strict=True) if new}
+        return Sampled(sampled)
+
+    def _run_chunk(self, chunk: Chunk) -> list[int]:
+        stored = self.read(chunk.blocks, range(chunk.position))
+        prefix, written = stored[-1] if stored else (), []
+        assert stored == kv_of(prefix), f"{chunk.key} read stale or foreign KV"
+        for token in chunk.token_ids or [self._last_sampled[chunk.key]]:
+            prefix += (token,)
+            written.append(prefix)
+        self.write(chunk.blocks, range(chunk.position, len(prefix)), written)
+        return [_next_token(prefix, draw) for draw in chunk.draws]

@@ -1,0 +1,73 @@
+"""The real `Dispatcher`, driven as `router.links` drives it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from kvbench.simulation.network import End, Network, Node
+from kvrelay.settings import Placement
+from kvrelay.v1 import worker_pb2 as pb
+from router.dispatcher import Dispatcher, Patience
+from router.jobs import Job
+from router.workers import WorkerView
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    address: str
+    placement: Placement
+    patience: Patience
+    worker_addresses: tuple[str, ...]
+
+
+class Router(Node):
+    def __init__(self, network: Network, spec: RouterSpec) -> None:
+        super().__init__(network, spec.address)
+        self.spec, self.dispatcher = spec, Dispatcher(spec.placement, spec.patience, self.clock.now)
+        self._views: dict[End, WorkerView] = {}
+        for address in spec.worker_addresses:
+            self.after(0, self._attach, address)
+        self.after(self.timing.tick, self._tick)
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        self.dispatcher.submit(jobs)
+        self._flush()
+
+    def cancel(self, job_ids: Iterable[str]) -> None:
+        self.dispatcher.cancel(job_ids)
+        self._flush()
+
+    def drain_worker(self, address: str) -> None:
+        for view in self._views.values():
+            if view.address == address:
+                view.outbox.append(pb.Command(drain=pb.Command.Drain()))
+        self._flush()
+
+    def _tick(self) -> None:
+        self.dispatcher.tick(self.clock.now)
+        self._flush()
+        self.after(self.timing.tick, self._tick)
+
+    def _attach(self, address: str) -> None:
+        end = self.connect(address, "attach")
+        end.on_message, end.on_lost = partial(self._on_report, end), partial(self._on_lost, end)
+
+    def _on_report(self, end: End, report: pb.AttachResponse) -> None:
+        if view := self._views.get(end):
+            self.dispatcher.on_report(view, report)
+        else:
+            self._views[end] = WorkerView(end.far_address, report.info, report.load)
+            self.dispatcher.add_worker(self._views[end])
+        self._flush()
+
+    def _on_lost(self, end: End) -> None:
+        if view := self._views.pop(end, None):
+            self.dispatcher.remove_worker(view)
+            self._flush()
+        self.after(self.timing.reconnect, self._attach, end.far_address)
+
+    def _flush(self) -> None:
+        for end, view in self._views.items():
+            if view.outbox:
+                commands, view.outbox = view.outbox, []
+                end.send(pb.AttachRequest(commands=commands))

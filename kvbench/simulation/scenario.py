@@ -1,0 +1,104 @@
+"""Draws a small cluster and its load. Everything is tiny, so that limits are met all the time."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from random import Random
+
+from kvbench.simulation.clients import Request
+from kvbench.simulation.router import RouterSpec
+from kvbench.simulation.timing import Timing
+from kvbench.simulation.worker import WorkerSpec
+from kvengine.sampling import Sampling
+from kvengine.scheduler import Limits
+from kvrelay.blocks import blocks_for
+from kvrelay.settings import Placement
+from router.dispatcher import Patience
+
+_LONGEST_PROMPT, _LONGEST_REPLY = 8, 20
+_PLACEMENTS: tuple[Placement, ...] = ("strict", "strict", "colocated")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    timing: Timing
+    workers: list[WorkerSpec]
+    routers: list[RouterSpec]
+    requests: list[Request]
+
+
+def draw_scenario(rng: Random) -> Scenario:
+    block_size = rng.randint(1, 4)
+    workers = [
+        _draw_worker(rng, role, index, block_size)
+        for role, most in (("prefill", 2), ("decode", 3))
+        for index in range(rng.randint(1, most))
+    ]
+    addresses = tuple(worker.address for worker in workers)
+    patience = Patience(for_its_turn=math.inf, for_a_worker=rng.choice([0.2, 10, 10]))
+    routers = [
+        RouterSpec(f"router{index}", rng.choice(_PLACEMENTS), patience, addresses)
+        for index in range(rng.choice([1, 2, 2, 3]))
+    ]
+    spread = rng.choice([0.02, 0.2, 0.5])
+    requests = [_draw_request(rng, f"r{index}", spread) for index in range(rng.randint(3, 8))]
+    return Scenario(_draw_timing(Random(rng.random())), workers, routers, requests)
+
+
+def _draw_worker(rng: Random, role: str, index: int, usual_block_size: int) -> WorkerSpec:
+    # Another block size means another KV id, so that worker exchanges no KV with the rest.
+    block_size = usual_block_size + (rng.random() < 0.05)
+    limits = Limits(
+        block_size,
+        num_blocks=blocks_for(_LONGEST_PROMPT + _LONGEST_REPLY, block_size) + rng.choice([0, 0, 2, 8]),
+        max_sequences=rng.randint(1, 5),
+        max_step_tokens=rng.randint(2, 10),
+    )
+    return WorkerSpec(
+        f"{role}{index}",
+        role,
+        limits,
+        overlaps=rng.random() < 0.5,
+        piece_tokens=rng.choice([2, 4, 16]),
+        numerics_id="other" if rng.random() < 0.1 else "plain",
+    )
+
+
+def _draw_request(rng: Random, name: str, spread: float) -> Request:
+    params = Sampling(
+        max_tokens=rng.choice([rng.randint(1, 4), rng.randint(5, _LONGEST_REPLY), _LONGEST_REPLY]),
+        seed=rng.randrange(4),
+        stop_token_ids=rng.choice([(), (), (), (0,)]),
+    )
+    return Request(
+        name,
+        arrives_at=rng.uniform(0, spread),
+        prompt=tuple(rng.choices(range(2), k=rng.randint(1, _LONGEST_PROMPT))),  # So prefixes often match.
+        params=params,
+        n=rng.choice([1, 1, 1, 1, 2, 3]),
+        router_index=rng.randrange(6),
+        stop_after=rng.randint(1, 8) if rng.random() < 0.15 else None,
+    )
+
+
+def _draw_timing(rng: Random) -> Timing:
+    """Each worker and each direction of a link has a pace of its own, so that any may outrun another."""
+
+    @cache
+    def step_seconds(address: str) -> float:
+        return rng.choice([0.004, 0.01, 0.02])
+
+    @cache
+    def link_seconds(source: str, target: str) -> float:
+        return rng.choice([0.0005, 0.002, 0.002, 0.02])
+
+    def jitter() -> float:
+        return 8 if (draw := rng.random()) < 0.02 else 0.5 + draw
+
+    token_seconds = rng.choice([0.0002, 0.003])
+    return Timing(
+        step=lambda address, plan: step_seconds(address) * jitter(),
+        link=lambda source, target: link_seconds(source, target) * jitter(),
+        piece=lambda tokens: tokens * token_seconds * jitter(),
+        report=lambda: 0.002 * jitter(),
+    )

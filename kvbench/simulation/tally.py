@@ -1,0 +1,61 @@
+"""Counts what a run reached, since checks prove nothing about paths that no seed takes."""
+
+from collections import Counter
+
+from kvbench.simulation.clients import Clients, Completion, Ending
+from kvbench.simulation.faults import Faults
+from kvbench.simulation.network import End, Node
+from kvbench.simulation.router import Router
+from kvbench.simulation.worker import Worker
+from kvbench.simulation.world import World
+from kvengine.plan import Plan
+from kvrelay.v1 import worker_pb2 as pb
+
+
+class Tally:
+    def __init__(self, world: World, clients: Clients, faults: Faults) -> None:
+        self._counts = Counter[str]()
+        self._nodes: list[Node] = []
+        self._accepted: set[str] = set()
+        self._arrived: set[str] = set()
+        self._ran_alone: set[str] = set()
+        self._killers = faults.killers
+        world.hooks.started.add(self._nodes.append)
+        world.hooks.sent.add(self._on_sent)
+        world.hooks.step_began.add(self._on_step)
+        clients.ended.add(self._on_end)
+        faults.injected.add(lambda kind, victim: self._counts.update([f"fault: {kind}"]))
+
+    def counts(self) -> Counter[str]:
+        counts = self._counts.copy()
+        counts["suspects run alone"] = len(self._ran_alone)
+        for node in self._nodes:
+            if isinstance(node, Router):
+                counts.update(node.dispatcher.totals)
+            elif isinstance(node, Worker):
+                counts["preemptions"] += node.state.scheduler.preemptions
+                counts["cached tokens"] += node.state.scheduler.prompt_tokens_cached
+                counts["workers drained"] += node.state.is_drained
+        return counts
+
+    def _on_sent(self, end: End, message: object) -> None:
+        for event in message.events if isinstance(message, pb.AttachResponse) else ():
+            match event.WhichOneof("kind"):
+                case "accepted":
+                    self._accepted.add(event.key)
+                case "arrived":
+                    self._counts["tails pulled" if event.key in self._arrived else "moves"] += 1
+                    self._arrived.add(event.key)
+                case "dropped" if event.key not in self._accepted:
+                    self._counts["refusals"] += 1
+                case "dropped" if event.dropped.move_failed:
+                    self._counts["failed moves"] += 1
+
+    def _on_step(self, worker: Worker, plan: Plan) -> None:
+        self._counts["overlapped steps" if len(worker.in_flight) > 1 else "plain steps"] += 1
+        if worker.state.scheduler.running[plan[0].key].alone:
+            self._ran_alone.add(plan[0].key)
+
+    def _on_end(self, completion: Completion, ending: Ending) -> None:
+        who = "killers" if completion in self._killers else "innocents"
+        self._counts[f"{who} {ending if isinstance(ending, str) else ending.code}"] += 1

@@ -1,0 +1,17 @@
+"""How long things take, in seconds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvengine.plan import Plan
+
+
+@dataclass(frozen=True)
+class Timing:
+    step: Callable[[str, Plan], float]  # On the worker at this address.
+    link: Callable[[str, str], float]  # For a message from one address to another.
+    piece: Callable[[int], float]  # To send the KV of this many tokens.
+    report: Callable[[], float]  # From a change to its report. Changes in between share the report.
+    tick: float = 0.1
+    reconnect: float = 0.1
+    ping_timeout: float = 0.2

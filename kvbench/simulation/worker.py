@@ -1,0 +1,117 @@
+"""The real `WorkerState`, driven as `kvworker.worker` drives it."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+from decode_worker import DecodeRole
+from kvbench.simulation.fake_device import VOCABULARY, FakeDevice
+from kvbench.simulation.mover import GEOMETRY, PULL, Mover
+from kvbench.simulation.network import End, Network, Node
+from kvengine.plan import Plan
+from kvengine.scheduler import Limits
+from kvrelay.v1 import worker_pb2 as pb
+from kvworker.role import Role
+from kvworker.state import WorkerState
+from prefill_worker import PrefillRole
+
+_ROLES: dict[str, Role] = {role.name: role for role in (PrefillRole(), DecodeRole())}
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    address: str
+    role: str
+    limits: Limits
+    overlaps: bool
+    piece_tokens: int
+    numerics_id: str = "plain"
+
+    def info(self) -> pb.WorkerInfo:
+        limits = self.limits
+        return pb.WorkerInfo(
+            id=self.address,
+            role=self.role,
+            weights_id="weights",
+            kv_id=f"blocks of {limits.block_size}",
+            numerics_id=self.numerics_id,
+            vocab_size=VOCABULARY,
+            max_sequence_tokens=limits.num_blocks * limits.block_size,
+            block_size=limits.block_size,
+            kv_blocks_total=limits.num_blocks,
+            max_sequences=limits.max_sequences,
+            max_step_tokens=limits.max_step_tokens,
+        )
+
+
+class Worker(Node):
+    def __init__(self, network: Network, spec: WorkerSpec) -> None:
+        super().__init__(network, spec.address)
+        self.spec, self._info = spec, spec.info()
+        self.state = WorkerState(_ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id)
+        self.device = FakeDevice(spec.limits.block_size)
+        self.mover = Mover(self, self.state, self.device, spec.piece_tokens, self._announce)
+        self.in_flight: deque[tuple[Plan, float]] = deque()  # With the time at which each ends.
+        self._reported: dict[End, pb.WorkerLoad] = {}  # By router.
+        self._is_report_due = False
+
+    def drain(self) -> None:
+        self.state.draining = True
+        self._announce()
+
+    def accept(self, end: End) -> None:
+        if end.service == PULL:
+            self.mover.serve(end)
+            return
+        end.on_message, end.on_lost = partial(self._obey, end), partial(self._detach, end)
+        self.state.attach(end)
+        self._reported[end] = self.state.load()
+        end.send(pb.AttachResponse(info=self._info, load=self._reported[end]))
+
+    def _obey(self, router: End, request: pb.AttachRequest) -> None:
+        for command in request.commands:
+            if pull := self.state.handle(router, command):
+                self.mover.start(pull)
+        self._announce()
+
+    def _detach(self, router: End) -> None:
+        del self._reported[router]
+        self.state.detach(router)
+        self._announce()
+
+    def _announce(self) -> None:
+        if not self.in_flight:  # Otherwise the step loop is waiting for tokens.
+            self._launch_steps()
+        self.mover.catch_up()
+        if not self._is_report_due:
+            self._is_report_due = True
+            self.after(self.timing.report(), self._report)
+
+    def _launch_steps(self) -> None:
+        in_flight = self.in_flight
+        while len(in_flight) < 1 + self.spec.overlaps and (plan := self.state.plan_step()):
+            start = max(self.clock.now, in_flight[-1][1]) if in_flight else self.clock.now
+            in_flight.append((plan, start + self.timing.step(self.address, plan)))
+            self.hooks.step_began.fire(self, plan)
+        if in_flight:
+            self.after(max(0, in_flight[0][1] - self.clock.now), self._finish_step)
+
+    def _finish_step(self) -> None:
+        # A step touches its blocks at the last moment, when an early release would do most harm.
+        plan, _ = self.in_flight.popleft()
+        self.hooks.step_ran.fire(self, plan)
+        if not self.is_alive:
+            return
+        self.state.finish_step(self.device.run(plan))
+        if self.in_flight:
+            self._launch_steps()
+        self._announce()
+
+    def _report(self) -> None:
+        self._is_report_due, load = False, self.state.load()
+        for router, reported in self._reported.items():
+            if (events := self.state.take_events(router)) or load != reported:
+                self._reported[router] = load
+                router.send(pb.AttachResponse(load=load, events=events))
+        if self.state.is_drained:
+            self.exit()

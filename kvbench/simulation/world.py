@@ -1,0 +1,18 @@
+"""A cluster in virtual time. Nothing goes wrong in it unless something outside makes it."""
+
+from kvbench.simulation.network import Network
+from kvbench.simulation.router import Router, RouterSpec
+from kvbench.simulation.worker import Worker, WorkerSpec
+
+
+class World(Network):
+    @property
+    def workers(self) -> list[Worker]:
+        return [node for node in self.nodes.values() if isinstance(node, Worker)]
+
+    @property
+    def routers(self) -> list[Router]:
+        return [node for node in self.nodes.values() if isinstance(node, Router)]
+
+    def start(self, spec: WorkerSpec | RouterSpec) -> None:
+        self.hooks.started.fire(Worker(self, spec) if isinstance(spec, WorkerSpec) else Router(self, spec))
