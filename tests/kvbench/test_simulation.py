@@ -1,0 +1,142 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from kvbench.simulation.__main__ import main
+from kvbench.simulation.run import run_seed
+from kvengine.scheduler import Scheduler
+from kvworker.state import WorkerState
+from router import jobs
+from router.dispatcher import Dispatcher
+from router.waiting import Waiting
+
+SEEDS = range(500)
+
+
+def test_every_seed_passes_and_together_they_reach_the_hard_paths():
+    outcomes = [run_seed(seed) for seed in SEEDS]
+    assert {outcome.seed: outcome.failure for outcome in outcomes if outcome.failure} == {}
+    counts = sum((outcome.counts for outcome in outcomes), Counter())
+    # About half of what they reach, so that a change of policy does not trip this but a dead path does.
+    least = {
+        "failovers": 600,
+        "migrations": 25,
+        "tails pulled": 15,
+        "preemptions": 150,
+        "suspects run alone": 150,
+        "refusals": 100,
+        "failed moves": 200,
+        "overlapped steps": 7000,
+        "workers drained": 200,
+        "killers aborted": 120,
+        "innocents finished": 1700,
+        "innocents unavailable": 20,
+    }
+    assert {name: counts[name] for name in least if counts[name] < least[name]} == {}
+    assert sum(name.startswith("fault: ") for name in counts) == 10
+
+
+def test_a_seed_replays_identically_under_any_hash_seed_and_without_torch():
+    script = (
+        "import sys; from kvbench.simulation.run import run_seed\n"
+        "for seed in range(12): run_seed(seed, print)\n"
+        "assert not {'torch', 'kvctl'} & set(sys.modules)"
+    )
+    lines = []
+    for seed in range(12):
+        assert run_seed(seed, lines.append) == run_seed(seed)
+    for hash_seed in "12":
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+        assert output.splitlines() == lines
+
+
+def free_blocks_under_a_step(patch):
+    def release(self, sequence):
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+
+    patch.setattr(Scheduler, "_release", release)
+
+
+def release_the_donor_at_once(patch):
+    patch.setattr(
+        Dispatcher, "_release_donor_if_copied", lambda self, job: job.donor and self._release(job.donor)
+    )
+
+
+def drop_a_token_on_requeue(patch):
+    requeue = Dispatcher._requeue
+
+    def forgetful(self, job):
+        if job.length > job.sequence.prompt_length:
+            job.sequence.token_ids.pop()
+        requeue(self, job)
+
+    patch.setattr(Dispatcher, "_requeue", forgetful)
+
+
+def skip_the_pull_of_the_tail(patch):
+    pull = WorkerState._pull
+
+    def hasty(self, key):
+        incoming = self.incoming[key]
+        if incoming.new_token_ids is None:
+            return pull(self, key)
+        incoming.move.arrived = True
+        return self._advance(key)
+
+    patch.setattr(WorkerState, "_pull", hasty)
+
+
+def never_call_followers(patch):
+    patch.setattr(Waiting, "call_followers", lambda self, leader: None)
+
+
+def suspect_after_one_loss(patch):
+    patch.setattr(jobs, "_LOSSES_TO_SUSPECT", 1)
+
+
+def admit_others_beside_a_suspect(patch):
+    patch.setattr(Scheduler, "_runs_one_alone", False)
+
+
+def first_failure():
+    return next(outcome for outcome in map(run_seed, SEEDS) if outcome.failure)
+
+
+@pytest.mark.parametrize(
+    ("plant", "checks"),
+    [
+        (free_blocks_under_a_step, {"blocks conserved"}),
+        (release_the_donor_at_once, {"donor kept"}),
+        (drop_a_token_on_requeue, {"same tokens"}),
+        (skip_the_pull_of_the_tail, {"own KV"}),
+        (never_call_followers, {"everything drains"}),
+        (suspect_after_one_loss, {"killers aborted", "innocents spared"}),
+        (admit_others_beside_a_suspect, {"suspects alone"}),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, checks):
+    plant(monkeypatch)
+    assert first_failure().failure.check in checks
+
+
+def test_a_failure_names_its_seed_and_the_command_that_replays_it(monkeypatch, capsys):
+    release_the_donor_at_once(monkeypatch)
+    seed = first_failure().seed
+    assert main(["--seeds", str(seed + 1), "--processes", "1"]) == 1
+    complaint, replay = capsys.readouterr().out.splitlines()[:2]
+    assert complaint.startswith(f"seed {seed} fails 'donor kept'")
+    assert replay.endswith(f"python -m kvbench.simulation --seed {seed} --trace")
+    assert main(replay.split()[-3:]) == 1
+    assert complaint in capsys.readouterr().out.splitlines()[1:]
+
+
+def test_seeds_spread_over_processes_give_the_same_counts(capsys):
+    command = [sys.executable, "-m", "kvbench.simulation", "--seeds", "30", "--processes"]
+    assert main(["--seeds", "30", "--processes", "1"]) == 0
+    assert subprocess.check_output([*command, "2"], text=True) == capsys.readouterr().out
