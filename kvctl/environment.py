@@ -33,7 +33,7 @@ def exiting() -> Iterator[None]:
     except StartupError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
-        status = 0
+        status = 130  # 0 means that it has drained.
     except Exception:
         logging.exception("stopped by an error")
     finally:

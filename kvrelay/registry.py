@@ -12,7 +12,7 @@ from typing import NoReturn
 from redis import asyncio as redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from kvrelay.errors import StartupError
 
@@ -45,6 +45,8 @@ class Registry:
             await self._redis.ping()
         except AuthenticationError:
             raise StartupError("Redis refuses the user name or password in --redis-url") from None
+        except ResponseError as error:
+            raise StartupError(f"Redis refuses --redis-url: {error}") from None
         except TypeError as error:
             raise StartupError(f"--redis-url has an unknown option: {error}") from None
         except (RedisError, OSError):

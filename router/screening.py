@@ -12,7 +12,7 @@ import resource
 import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Screening:
     def __init__(self, folder: Path) -> None:
         self._folder, self._turns = folder, asyncio.Semaphore(_PROCESSES)
         self._idle: list[Process] = []
+        self._askers: Counter[object] = Counter()
         self._verdicts: OrderedDict[bytes, asyncio.Task[str | None]] = OrderedDict()
 
     async def fault_in(self, grammar: str) -> str | None:
@@ -39,7 +40,11 @@ class Screening:
         self._verdicts[name] = verdict
         if len(self._verdicts) > _VERDICTS_KEPT:
             self._verdicts.popitem(last=False)
-        return await asyncio.shield(verdict)
+        self._askers[verdict] += 1
+        try:
+            return await asyncio.shield(verdict)
+        finally:
+            self._askers -= Counter([verdict])
 
     async def close(self) -> None:
         for verdict in self._verdicts.values():
@@ -49,6 +54,10 @@ class Screening:
 
     async def _try(self, grammar: str) -> str | None:
         async with self._turns:
+            if (
+                asyncio.current_task() not in self._askers
+            ):  # Not a verdict, so it is tried again if asked for.
+                raise UnavailableError("nobody waits for this grammar any longer")
             self._idle = [process for process in self._idle if process.returncode is None]
             process = self._idle.pop() if self._idle else await self._start()
             assert process.stdin
