@@ -67,7 +67,7 @@ class StandIn(stubs.WorkerServiceServicer):
                 self._events += pb.Event(key=key, accepted={}), pb.Event(key=key, admitted={})  # type: ignore[arg-type]
             case "receive":
                 self._received[key] = positions(command.receive.sequence)[1:]
-                self._events += pb.Event(key=key, accepted={}), pb.Event(key=key, arrived={})  # type: ignore[arg-type]
+                self._events += pb.Event(key=key, accepted={}), pb.Event(key=key, arrived={"tokens": _PLENTY})  # type: ignore[arg-type]
             case "resume":
                 self._running[key] = self._received.pop(key)
             case "release":
@@ -84,7 +84,7 @@ class StandIn(stubs.WorkerServiceServicer):
             report, self._events = pb.AttachResponse(load=load, events=self._events), []
             for key, positions in self._running.items():
                 tokens = report.events.add(key=key).tokens
-                tokens.position = positions[0]
+                tokens.position, tokens.paused = positions[0], len(positions) == 1
                 tokens.token_ids.append(rng.choice(self._vocabulary))
             self._running = {key: left[1:] for key, left in self._running.items() if len(left) > 1}
             await asyncio.gather(context.write(report), asyncio.sleep(_STEP_SECONDS))
