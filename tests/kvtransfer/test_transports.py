@@ -140,7 +140,8 @@ async def test_a_source_lost_in_mid_move_fails_it_while_others_go_on(name, fate)
                 piece.region.tokens async for piece in transport.pull(address, Want("", "", range(3)))
             ] == [range(3)]
         await asyncio.wait_for(transport.close(), 30)
-        assert set(shared._FOLDER.glob("kvrelay-*")) <= files_before
+        # Tests in other processes have files there too, for a moment.
+        await until(lambda: set(shared._FOLDER.glob("kvrelay-*")) <= files_before)
 
 
 @each_transport
