@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 
 from kvengine.sequence import Sequence
-from kvrelay.step_time import StepCost
+from kvrelay.step_time import StepTimes
 
 
 class Allowance:
-    def __init__(self, tokens: int, cost: StepCost) -> None:
-        self.tokens, self._cost = tokens, cost
+    def __init__(self, tokens: int, times: StepTimes) -> None:
+        self.tokens, self._cost, self._margin = tokens, times.cost, times.margin
         self._seconds, self._is_untouched = math.inf, True
 
     def __bool__(self) -> bool:
@@ -19,9 +19,9 @@ class Allowance:
         """Keeps the step within `target`, unless `backlog` would then take longer than `patience`."""
         cost = self._cost
         decode = cost.decode_step(len(streams), sum(map(len, streams)))
-        slack = cost.slack(decode, target)
+        slack = cost.slack(decode, target, self._margin)
         is_behind = backlog * cost.token * (1 + decode / slack) > patience
-        self._seconds = cost.slack(decode, target, is_behind=is_behind)
+        self._seconds = cost.slack(decode, target, self._margin, is_behind=is_behind)
 
     def take(self, position: int, wanted: int) -> int:
         if count := min(wanted, self.tokens):

@@ -22,10 +22,13 @@ class Cores:
             bytearray(BOARD_BYTES_PER_WORKER) if board_descriptor is None else mmap.mmap(board_descriptor, 0)
         )
         self._busy_until = memoryview(board).cast("d")
+        self._own = max(1, total // len(self._busy_until))
+        self.may_borrow = True
+        self.boost = 1.0  # The most cores that the last step had, over this worker's own share.
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        self._busy_until[self._index] = math.inf
+        self._busy_until[self._index], self.boost = math.inf, 1
         try:
             yield
         finally:
@@ -35,4 +38,6 @@ class Cores:
         """An even share among the workers that are busy now, this one included."""
         now = time.monotonic()
         others = sum(until > now for index, until in enumerate(self._busy_until) if index != self._index)
-        return max(1, self.total // (others + 1))
+        count = max(1, self.total // (others + 1)) if self.may_borrow else self._own
+        self.boost = max(self.boost, count / self._own)
+        return count

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kvengine.cores import Cores
 from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, step_limits
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import DTYPES, read_config, spec_of
@@ -29,6 +30,7 @@ from kvrelay.vocabulary import Vocabulary
 class Engine:
     runner: Runner[Any]
     hardware: Hardware
+    cores: Cores
     limits: Limits
     vocabulary: Vocabulary
     vocab_size: int
@@ -113,6 +115,7 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     return Engine(
         runner=runner,
         hardware=hardware,
+        cores=share.cores,
         limits=limits,
         vocabulary=vocabulary,
         vocab_size=spec.vocab_size,

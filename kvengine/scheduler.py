@@ -197,7 +197,7 @@ class Scheduler:
         self, streams: list[Sequence], arriving: list[Sequence], batch: list[Sequence]
     ) -> Allowance:
         """Batch work keeps to the target too, so that an interactive request finds a short step."""
-        allowance = Allowance(self.limits.max_step_tokens - len(streams), self.step_times.cost)
+        allowance = Allowance(self.limits.max_step_tokens - len(streams), self.step_times)
         strictest = min(
             streams + arriving + batch, key=lambda sequence: sequence.per_token_seconds, default=None
         )

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from operator import mul
 from typing import NamedTuple
 
-# The share of a per-token target that steps aim at. The rest is for the model's error, and for delivery.
-_AIM = 0.9
+# A step must be planned this many times shorter than its target: at least for delivery, and more where
+# steps often overrun their prediction. The margin settles where one step in `_OVERRUNS` passes it.
+_LEAST_MARGIN, _MOST_MARGIN, _OVERRUNS, _MARGIN_PACE = 1.1, 1.5, 40, 0.08
 # Prompts always get this share of the target, so that streams cannot starve them.
 _LEAST_SLACK = 1 / 8
 # A step is efficient when it takes this many times its fixed cost.
-_EFFICIENT = 5
+_EFFICIENT = 3
 # Variances of logarithms: of a step's time, of each step's drift, and of what is not known.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15**2, 0.04**2, 0.02**2
 _FIRST_DOUBT, _MOST_DOUBT = 2.0**2, 0.5**2
+_MOST_SLOWDOWN = 2
 _SURPRISE = 2.5**2  # An error of this many times the noise is taken for a change of speed.
 
 
@@ -64,12 +66,14 @@ class StepCost(NamedTuple):
             most if per_token * most <= seconds - fixed else max(0, int((seconds - fixed) / (per_token or 1)))
         )
 
-    def slack(self, decode_seconds: float, target: float, *, is_behind: bool = False) -> float:
+    def slack(
+        self, decode_seconds: float, target: float, margin: float = _LEAST_MARGIN, *, is_behind: bool = False
+    ) -> float:
         """The time that a step may give to other work, beside streams that have a per-token target.
 
         A worker that cannot meet both targets at least takes steps that are efficient.
         """
-        slack = _AIM * target - decode_seconds
+        slack = target / margin - decode_seconds
         floor = _EFFICIENT * self.step - decode_seconds if is_behind or slack < 0 else 0
         return max(slack, floor, _LEAST_SLACK * max(target, decode_seconds))
 
@@ -86,17 +90,26 @@ class StepTimes:
     """
 
     def __init__(self) -> None:
-        self.cost = StepCost()
+        self.cost, self.margin = StepCost(), _LEAST_MARGIN
+        self._shortest = math.inf
         size = range(len(self.cost))
         self._covariance = [[_FIRST_DOUBT * (row == column) for column in size] for row in size]
 
-    def observe(self, work: Work, seconds: float) -> None:
+    def observe(self, work: Work, seconds: float, boost: float = 1) -> None:
+        """A step on borrowed cores ran up to `boost` times faster than the worker can promise."""
         if seconds <= 0:
             return
         if not self.cost.step:
             scale = seconds / _FIRST_GUESS.seconds(work)
             self.cost = StepCost(*(scale * one for one in _FIRST_GUESS))
         expected = self.cost.seconds(work)
+        if seconds < expected <= seconds * boost:
+            return
+        seconds *= boost if seconds < expected else 1
+        self._shortest = min(self._shortest, seconds)
+        has_overrun = seconds > expected * self.margin
+        margin = self.margin * math.exp(_MARGIN_PACE * (has_overrun - 1 / _OVERRUNS))
+        self.margin = max(_LEAST_MARGIN, min(margin, _MOST_MARGIN))
         error = _within_one(math.log(seconds / expected))
         drift = error**2 if error**2 > _SURPRISE * _NOISE else _COMMON_DRIFT
         for index, row in enumerate(covariance := self._covariance):
@@ -109,9 +122,11 @@ class StepTimes:
         gains = [one / variance for one in spread]
         for row, gain in zip(covariance, gains, strict=True):
             row[:] = [one - gain * other for one, other in zip(row, spread, strict=True)]
-        self.cost = StepCost(
-            *(cost * math.exp(_within_one(gain * error)) for cost, gain in zip(self.cost, gains, strict=True))
+        fixed, *others = (
+            cost * math.exp(_within_one(gain * error)) for cost, gain in zip(self.cost, gains, strict=True)
         )
+        # Steps of one size cannot tell the fixed cost from the rest, but the shortest step bounds it.
+        self.cost = StepCost(min(fixed, _MOST_SLOWDOWN * self._shortest), *others)
 
 
 def _within_one(value: float) -> float:

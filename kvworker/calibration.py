@@ -15,11 +15,13 @@ def calibrate(engine: Engine, times: StepTimes) -> float:
     limits, count, started = engine.limits, 1, time.perf_counter()
     measured: list[float] = []
     most = min(limits.max_step_tokens, engine.max_sequence_tokens)
+    engine.cores.may_borrow = False
     while count <= most and (count == 1 or time.perf_counter() - started < _MOST_SECONDS):
         plan = [Chunk("calibration", 0, [0] * count, [0] * (count // limits.block_size + 1), (GREEDY,))]
         measured.append(min(_seconds(engine, plan) for _ in range(2)))
         times.observe(work_of(plan), measured[-1])
         count *= 4
+    engine.cores.may_borrow = True
     return min(measured)
 
 

@@ -137,9 +137,9 @@ class WorkerState:
             )
         return decision.plan
 
-    def time_step(self, plan: Plan, seconds: float) -> None:
+    def time_step(self, plan: Plan, seconds: float, boost: float = 1) -> None:
         times, singles = self.scheduler.step_times, [chunk for chunk in plan if len(chunk) == 1]
-        times.observe(work_of(plan), seconds)
+        times.observe(work_of(plan), seconds, boost)
         if 0 < len(singles) < len(plan):
             decode = min(seconds, times.cost.seconds(work_of(singles)))
         else:

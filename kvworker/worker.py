@@ -71,7 +71,7 @@ class Worker(stubs.WorkerServiceServicer):
         self._meter = Meter(
             engine.step_weight_bytes, engine.runner.cache.geometry.token_bytes, time.monotonic()
         )
-        self._tracing = tracing
+        self._tracing, self._cores = tracing, engine.cores
         stubs.add_WorkerServiceServicer_to_server(self, server)
 
     def drain(self) -> None:
@@ -128,7 +128,8 @@ class Worker(stubs.WorkerServiceServicer):
             elif not (runner.overlaps and plan and len(in_flight) == 1):
                 oldest, sampled = in_flight.popleft()
                 self.state.finish_step(await sampled)
-                self.state.time_step(oldest, self._meter.step_ended(oldest, time.monotonic()))
+                seconds = self._meter.step_ended(oldest, time.monotonic())
+                self.state.time_step(oldest, seconds, self._cores.boost)
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
         router = Journal(self.info.id, self._tracing)
