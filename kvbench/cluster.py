@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from kvbench.figures import Figure
 from kvbench.serving import Served, serving
-from kvengine.models.spec import read_config
+from kvengine.models.spec import read_config, spec_of
 from kvrelay import AsyncClient, Client, SamplingParams
 
 _ROUNDS = 7
+_STREAM_TOKENS = 128
 
 
 def _serving(folder: Path, device: str, *flags: str) -> AbstractContextManager[Served]:
@@ -58,6 +59,20 @@ def hand_off(folder: Path, device: str, prompt_tokens: int) -> Iterator[Figure]:
         yield Figure(
             f"second token, {transport}", f"{seconds * 1e3:.1f} ms", f"{added:+.1%}; same tokens", added
         )
+
+
+def by_width(folder: Path, device: str, most: int) -> Iterator[Figure]:
+    """A lone stream's time per token on a decode worker of one rank, and of as many as the model allows."""
+    widest = max(width for width in spec_of(read_config(folder)).widths if width <= most)
+    for width in (1, widest):
+        flags, times = ("--decode-tensor-parallel-size", str(width), "--num-kv-blocks", "1024"), list[float]()
+        with _serving(folder, device, *flags) as (address, _), Client(address) as client:
+            for prompt in _prompts(folder, 3, 256):
+                ends = [time.perf_counter() for _ in client.stream(prompt, _greedy(_STREAM_TOKENS))]
+                times.append((ends[-1] - ends[0]) / (_STREAM_TOKENS - 1))
+            if client.status()["workers"][0]["tokens_generated"] != len(times):
+                raise RuntimeError("a move failed, and the prefill worker went on itself")
+        yield Figure(f"a token at width {width}", f"{min(times) * 1e3:.2f} ms", "after a prefill at width 1")
 
 
 def throughput(

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from kvbench.figures import Figure, print_table
 from kvbench.shapes import model_folder
 
-_TOTAL_SECONDS = 470
+_TOTAL_SECONDS = 560
 _MODULES = (
     "anyio fastapi google.protobuf grpc grpc_health grpc_reflection httpx hypothesis llguidance "
     "opentelemetry orjson prometheus_client psutil pydantic_settings pytest pythonjsonlogger redis "
@@ -42,10 +42,20 @@ class Part(NamedTuple):
     has_targets: bool = True
 
 
-def parts(rehearse: bool) -> list[Part]:
+def parts(rehearse: bool, gpus: int = 0) -> list[Part]:
     shape, device = ("tiny", "cpu") if rehearse else ("llama-3-8b", "cuda")
     bench = ["-m", "kvctl", "bench"]
     kernels = [*bench, "kernels", shape, "--device", device, "--no-transports", "--json"]
+    experts = [
+        *bench,
+        "kernels",
+        "qwen3-30b-a3b",
+        "--batch",
+        "1",
+        "--batch",
+        "32",
+        *kernels[len(bench) + 2 :],
+    ]
     transports = [*bench, "transports", shape, "--device", device, "--json"]
     own = ["-m", "kvbench.gpu_check", *["--rehearse"] * rehearse, "--part"]
     # Compiling for other GPUs, and waiting out frozen peers, are left to CI, which lacks only NCCL.
@@ -65,6 +75,8 @@ def parts(rehearse: bool) -> list[Part]:
         Part("split cluster", [*own, "hand-off"], 130),
         Part("transports", transports, 70, two_hosts),
         Part("throughput", [*own, "throughput"], 150),
+        *[Part("experts", experts, 120, has_targets=False)] * (not rehearse),
+        *[Part("tensor parallel", [*own, "wide"], 150)] * (gpus > 1),
     ]
 
 
@@ -130,12 +142,16 @@ def check(all_parts: list[Part], total_seconds: float = _TOTAL_SECONDS) -> bool:
 
 
 def _run_cluster_part(name: str, rehearse: bool) -> None:
+    import torch
+
     from kvbench import cluster
 
     shape, device = ("tiny", "cpu") if rehearse else ("llama-3-8b", "cuda")
     with model_folder(shape) as folder:
         if name == "hand-off":
             figures = cluster.hand_off(folder, device, 256 if rehearse else 4096)
+        elif name == "wide":
+            figures = cluster.by_width(folder, device, 2 if rehearse else torch.cuda.device_count())
         else:
             figures = cluster.throughput(folder, device, *((4, 16, 8) if rehearse else (128, 256, 128)))
         for figure in figures:
@@ -155,7 +171,7 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", metavar="PART", help="run only this part, and give it all the time"
     )
-    parser.add_argument("--part", choices=["hand-off", "throughput"], help=argparse.SUPPRESS)
+    parser.add_argument("--part", choices=["hand-off", "throughput", "wide"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.part:
         _run_cluster_part(options.part, options.rehearse)
@@ -166,7 +182,7 @@ def main() -> None:
 
     if not (options.rehearse or torch.cuda.is_available()):
         sys.exit(f"error: torch {torch.__version__} sees 0 GPUs; ARGS=--rehearse runs the parts on the CPU")
-    chosen = parts(options.rehearse)
+    chosen = parts(options.rehearse, torch.cuda.device_count())
     if options.only:
         if unknown := set(options.only) - {part.name for part in chosen}:
             sys.exit(

@@ -14,6 +14,7 @@ from kvbench.shapes import model_folder
 from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
 from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
+from kvengine.models.tensors import parameters_read
 from kvengine.plan import GREEDY, Chunk, Draw, Plan
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError
@@ -80,11 +81,11 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
 
 def _work(spec: ModelSpec, plan: Plan, weight_bytes: int, kv_token_bytes: int) -> tuple[int, int]:
     """The bytes that a step must read and the arithmetic that it must do."""
-    head = spec.vocab_size * spec.hidden_size
-    body = spec.parameters_per_step - head
+    head, experts = spec.vocab_size * spec.hidden_size, spec.experts_in(spec.layers - 1)
+    body, mlp_size = parameters_read(spec) - head, experts.chosen * experts.size if experts else spec.mlp_size
     # The last layer's output projection and MLP run only for the rows that predict a token.
-    tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * spec.mlp_size)
-    size, flops = (body + head) * weight_bytes, 0
+    tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * mlp_size)
+    size, flops = parameters_read(spec, sum(map(len, plan))) * weight_bytes, 0
     for chunk in plan:
         end = chunk.position + len(chunk)
         for window in spec.windows:

@@ -14,9 +14,20 @@ _FIELDS = (
 )  # fmt: skip
 SHAPES = {
     "llama-3-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+    "llama-3-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
+    "smollm2-360m": ("llama", 32, 960, 2560, 15, 5, 64, 49152, True),
     "tiny": ("llama", 2, 64, 128, 4, 2, 16, 512, True),
+}
+_EXPERTS = {
+    "qwen3-30b-a3b": {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
 }
 
 
@@ -35,5 +46,5 @@ def model_folder(shape: str) -> Iterator[Path]:
         "max_position_embeddings": 8192,
     }
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(config))
+        (Path(folder) / "config.json").write_text(json.dumps(config | _EXPERTS.get(shape, {})))
         yield Path(folder)

@@ -11,27 +11,12 @@ import os
 import queue
 import sys
 import threading
-from pathlib import Path
 from typing import Any, NoReturn
 
-from pydantic import BaseModel
-
 from kvctl.environment import exiting, prepare_router, prepare_worker
+from kvctl.launch import Launch
 from kvrelay.errors import StartupError
 from kvrelay.logs import configure_logs
-from kvrelay.settings import Settings
-
-
-class Launch(BaseModel):
-    settings: Settings
-    folder: Path
-    answers: bool = False  # Whether a router answers each list of workers with its links and the demand.
-    # The rest is for workers.
-    memory_bytes: int = 0
-    cores: int = 1
-    board_descriptor: int | None = None  # Set if the workers share those cores.
-    workers: int = 1
-    index: int = 0  # Among the workers.
 
 
 class Supervisor:
@@ -74,19 +59,13 @@ def _run_router(launch: Launch, supervisor: Supervisor) -> None:
 
 
 def _run_worker(role: str, launch: Launch, supervisor: Supervisor) -> None:
-    settings = launch.settings
-    torch_threads = settings.threads_per_worker or max(1, launch.cores // launch.workers)
-    prepare_worker(launch.cores, torch_threads, settings.advertised_host)
+    prepare_worker(launch)
     from kvctl.worker_process import run_worker
-    from kvengine.cores import Cores
-    from kvengine.hardware import Share
 
     async def announce(address: str) -> None:
         supervisor.tell(address=address)
 
-    cores = Cores(launch.cores, launch.board_descriptor, launch.index)
-    share = Share(launch.memory_bytes, cores, launch.index, launch.workers)
-    run_worker(role, settings, launch.folder, share, announce)
+    run_worker(role, launch, announce)
 
 
 def main(kind: str) -> None:

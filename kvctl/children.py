@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from kvctl.child import Launch
+from kvctl.launch import Launch
 from kvrelay.errors import StartupError
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HEALTHY_SECONDS = 0.25, 30, 60
@@ -22,12 +22,11 @@ class Child:
 
     @classmethod
     async def spawn(cls, kind: str, launch: Launch) -> "Child":
-        board = () if launch.board_descriptor is None else (launch.board_descriptor,)
         # -P keeps the current folder's modules from shadowing ours. A session of its own keeps
         # Ctrl-C for the supervisor.
         command = [sys.executable, "-P", "-m", "kvctl.child", kind]
         process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, pass_fds=board, start_new_session=True
+            *command, stdin=PIPE, stdout=PIPE, pass_fds=launch.descriptors, start_new_session=True
         )
         child = cls(kind, process)
         child.tell(launch.model_dump(mode="json"))

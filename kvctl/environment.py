@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvrelay.errors import StartupError
+from kvctl.launch import Launch
+from kvrelay.errors import KvrelayError
 
 
 def prepare_router() -> None:
@@ -16,10 +17,10 @@ def prepare_router() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
 
 
-def prepare_worker(cores: int, torch_threads: int, host: str) -> None:
+def prepare_worker(launch: Launch) -> None:
     _prepare_any()
-    os.environ.update(OMP_NUM_THREADS=str(torch_threads), NUMBA_NUM_THREADS=str(cores))
-    if host == "127.0.0.1":
+    os.environ.update(OMP_NUM_THREADS=str(launch.own_cores), NUMBA_NUM_THREADS=str(launch.cores))
+    if launch.settings.advertised_host == "127.0.0.1":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
@@ -30,7 +31,7 @@ def exiting() -> Iterator[None]:
     try:
         yield
         status = 0
-    except StartupError as error:
+    except KvrelayError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         status = 130  # 0 means that it has drained.

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from kvctl.environment import exiting, prepare_router, prepare_worker
+from kvctl.launch import Launch
 from kvctl.model_files import locate_model
 from kvctl.resources import free_memory_bytes, usable_cores
 from kvrelay.errors import StartupError
@@ -36,11 +37,10 @@ def run_worker(settings: Settings) -> None:
     if settings.advertised_host in ("0.0.0.0", "::"):
         raise StartupError(f"others cannot connect to {settings.advertised_host}; set --advertise-host")
     configure_logs(role, settings)
-    cores = settings.threads_per_worker or usable_cores()
-    prepare_worker(cores, cores, settings.advertised_host)
     Network(settings).check_host(settings.worker_host, "--worker-host")
     listening_socket(settings.worker_host, settings.worker_port, "--worker-host or --worker-port").close()
-    registry, folder, memory_bytes = _registry(settings), locate_model(settings), free_memory_bytes()
+    registry, folder = _registry(settings), locate_model(settings)
+    prepare_worker(launch := Launch.alone(role, settings, folder, free_memory_bytes(), usable_cores()))
 
     async def announce(bound: str) -> None:
         port = settings.advertise_port or int(bound.rpartition(":")[2])
@@ -49,11 +49,9 @@ def run_worker(settings: Settings) -> None:
         await registry.hold_lease(address)
 
     from kvctl import worker_process
-    from kvengine.cores import Cores
-    from kvengine.hardware import Share
 
     with exiting():
-        worker_process.run_worker(role, settings, folder, Share(memory_bytes, Cores(cores)), announce)
+        worker_process.run_worker(role, launch, announce)
 
 
 def _registry(settings: Settings) -> Registry:

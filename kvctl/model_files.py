@@ -13,10 +13,10 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from kvengine.models.architectures import architectures
+from kvengine.ranks import check_heads
 from kvrelay.errors import StartupError, explained
-from kvrelay.settings import Settings
-
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+from kvrelay.settings import POOLS, Settings
 
 _TEXT_FILES = [
     "generation_config.json",
@@ -38,7 +38,7 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
     is_local, wants_weights = folder.is_dir(), weights and settings.load_format != "dummy"
     if not is_local:
         folder = _fetch_config(settings).parent
-    _check_supported(settings.model, folder / "config.json")
+    _check_supported(settings, folder / "config.json")
     if not is_local:
         with explained(f"cannot download {settings.model}"):
             # The snapshot's folder is named for its commit, which cannot change meanwhile.
@@ -72,16 +72,18 @@ def _fetch_config(settings: Settings) -> Path:
             ) from None
 
 
-def _check_supported(name: str, config_path: Path) -> None:
+def _check_supported(settings: Settings, config_path: Path) -> None:
+    name, classes = settings.model, {kind: module.CLASS_NAME for kind, module in architectures().items()}
     with explained(f"cannot read {config_path}"):
         config = json.loads(config_path.read_bytes())
-        architecture = (
-            config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"]
-        )[0]
-    if architecture not in ARCHITECTURES:
-        raise StartupError(
-            f"{name} is a {architecture}, which is not supported; these are: {', '.join(ARCHITECTURES)}"
-        )
+        kind = config.get("model_type")
+        architecture = (config.get("architectures") or [classes.get(kind, kind)])[0]
+        if architecture not in classes.values():
+            supported = ", ".join(classes.values())
+            raise StartupError(f"{name} is a {architecture}, which is not supported; these are: {supported}")
+        if (heads := config.get("num_attention_heads")) and (kv_heads := config.get("num_key_value_heads")):
+            for pool in POOLS:
+                check_heads(settings.width_of(pool), heads, kv_heads)
     if config.get("quantization_config"):
         raise StartupError(
             f"{name} is quantised, which is not supported; use its bf16, fp16 or fp32 checkpoint"

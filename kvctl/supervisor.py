@@ -8,10 +8,11 @@ import signal
 import tempfile
 import time
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
-from kvctl.child import Launch
 from kvctl.children import Backoff, Child
+from kvctl.launch import Launch
 from kvctl.model_files import locate_model
 from kvctl.resources import free_memory_bytes, usable_cores
 from kvengine.cores import BOARD_BYTES_PER_WORKER
@@ -44,21 +45,22 @@ def serve(settings: Settings) -> None:
     )
     folder = locate_model(settings)
     roles = [str(pool) for pool in POOLS for _ in range(settings.workers_in(pool))]
-    memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // len(roles)
+    ranks = sum(map(settings.width_of, roles))
+    memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // ranks
     if memory_bytes < HOST_RUNTIME_BYTES:  # Starting them just to hear so could exhaust the machine.
         raise StartupError(
-            f"too little memory: each of {len(roles)} worker(s) needs {mib(HOST_RUNTIME_BYTES)} before its "
-            f"weights, but its share of free memory is {mib(memory_bytes)}; use fewer workers"
+            f"too little memory: each of {ranks} worker process(es) needs {mib(HOST_RUNTIME_BYTES)} before "
+            f"its weights, but its share of free memory is {mib(memory_bytes)}; use fewer workers"
         )
     with tempfile.TemporaryFile() as board, suppress(asyncio.CancelledError):
-        board.truncate(BOARD_BYTES_PER_WORKER * len(roles))
+        board.truncate(BOARD_BYTES_PER_WORKER * ranks)
         launch = Launch(
             settings=settings,
             folder=folder,
             memory_bytes=memory_bytes,
             cores=settings.threads_per_worker or usable_cores(),
             board_descriptor=None if settings.threads_per_worker else board.fileno(),
-            workers=len(roles),
+            ranks=ranks,
         )
         asyncio.run(_Cluster(launch, roles).run())
 
@@ -66,6 +68,7 @@ def serve(settings: Settings) -> None:
 class _Cluster:
     def __init__(self, launch: Launch, roles: list[str]) -> None:
         self._launch, self._roles = launch, roles
+        self._first_ranks = [0, *accumulate(map(launch.settings.width_of, roles))]
         self._children: set[Child] = set()
         self._addresses: dict[Child, str] = {}
         self._router: Child | None = None  # Set once it serves.
@@ -122,7 +125,8 @@ class _Cluster:
             self._children.remove(worker)
             self._set_address(worker, None)
             if (board := self._launch.board_descriptor) is not None:  # It may have died looking busy.
-                os.pwrite(board, bytes(BOARD_BYTES_PER_WORKER), index * BOARD_BYTES_PER_WORKER)
+                start, end = (rank * BOARD_BYTES_PER_WORKER for rank in self._first_ranks[index : index + 2])
+                os.pwrite(board, bytes(end - start), start)
             if worker.process.returncode == 0:
                 log.info("%s, having drained", ending)
                 return
@@ -146,7 +150,8 @@ class _Cluster:
         self._router.tell(list(self._addresses.values()))
 
     async def _spawn(self, kind: str, index: int) -> Child:
-        self._children.add(child := await Child.spawn(kind, self._launch.model_copy(update={"index": index})))
+        launch = self._launch.model_copy(update={"index": self._first_ranks[index]})
+        self._children.add(child := await Child.spawn(kind, launch))
         return child
 
 

@@ -104,7 +104,8 @@ class Device:
         graph = torch.cuda.CUDAGraph()
         gc.disable()  # Collecting an old graph would break the capture.
         try:
-            with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
+            # In another mode, NCCL's own threads would break it.
+            with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
                 work()
         finally:
             gc.enable()

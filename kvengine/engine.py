@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,15 +12,18 @@ from typing import Any
 import torch
 
 from kvengine.cores import Cores
+from kvengine.group import Group
 from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, step_limits
 from kvengine.models.decoder import Decoder
-from kvengine.models.spec import DTYPES, read_config, spec_of
+from kvengine.models.spec import DTYPES, MIN_MLP_SIZE, ModelSpec, read_config, spec_of
+from kvengine.models.tensors import parameters, parameters_read
 from kvengine.models.weights import Checkpoint, DummyWeights, Weights
 from kvengine.plan import GREEDY, Chunk, Steer
+from kvengine.ranks import Rank, check_heads, check_width
 from kvengine.runners.base import Runner
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
-from kvengine.sizing import HOST_RUNTIME_BYTES, Budget, context_limit, mib
+from kvengine.sizing import HOST_RUNTIME_BYTES, Budget, Needs, context_limit, mib
 from kvengine.steering import Steering
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
@@ -34,7 +38,9 @@ class Engine:
     limits: Limits
     vocabulary: Vocabulary
     vocab_size: int
-    step_weight_bytes: int  # What every step reads.
+    step_weight_bytes: int  # What every step reads, on all the ranks together.
+    rank: Rank
+    kv_heads: int  # Of all the ranks together.
     max_sequence_tokens: int
     kv_traits: dict[str, str]
     weights_id: str
@@ -42,7 +48,20 @@ class Engine:
     numerics_id: str
 
 
+def checked_spec(folder: Path, hardware: Hardware, width: int) -> ModelSpec:
+    with explained(f"cannot use {folder / 'config.json'}"):
+        spec = spec_of(read_config(folder))
+    check_heads(width, spec.heads, spec.kv_heads)
+    check_width(width, spec.widths, f"leaves a rank fewer than {MIN_MLP_SIZE} columns of an MLP")
+    if gpus := hardware.gpus:
+        check_width(
+            width, [one for one in spec.widths if one <= gpus], f"needs more than the {gpus} GPU(s) here"
+        )
+    return spec
+
+
 def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
+    """All the ranks of a worker must call it at the same time."""
     hardware = choose_hardware(settings, share)
     try:
         with hardware.device.current():
@@ -56,14 +75,13 @@ def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
 
 
 def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -> Engine:
-    config, device = read_config(folder), hardware.device
-    with explained(f"cannot use {folder / 'config.json'}"):
-        spec, dtype = spec_of(config), DTYPES.get(settings.dtype)
+    device, rank, dtype = hardware.device, share.rank, DTYPES.get(settings.dtype)
+    spec = checked_spec(folder, hardware, rank.width)
     weights: Weights
     if settings.load_format == "dummy":
-        weights = DummyWeights(spec, dtype or config.dtype or torch.float32, device.torch)
+        weights = DummyWeights(spec, dtype or read_config(folder).dtype or torch.float32, device.torch, rank)
     else:
-        weights = Checkpoint(folder, spec, dtype)
+        weights = Checkpoint(folder, spec, dtype, rank)
     kv_dtype = DTYPES.get(settings.kv_cache_dtype, weights.dtype)
     backend, runner_kind = load_backend(
         hardware, weights.dtype, cores=share.cores, deterministic=settings.deterministic
@@ -81,14 +99,18 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         )
     else:
         budget = Budget.of_host(share.memory_bytes - swap_bytes)
-    weight_bytes, block_bytes = (
-        spec.parameters * weights.dtype.itemsize,
-        backend.block_bytes(spec, kv_dtype, settings.block_size),
-    )
+    needs = {
+        last.width: Needs(
+            parameters(spec, last) * weights.dtype.itemsize,
+            backend.block_bytes(spec.attention_of(last), kv_dtype, settings.block_size),
+        )
+        for last in (Rank(width - 1, width) for width in spec.widths)  # The last rank gets what is left over.
+    }
+    weight_bytes, block_bytes = needs[rank.width]
     sequences, step_tokens = step_limits(settings, hardware)
     limits = Limits(
         block_size=settings.block_size,
-        num_blocks=budget.pool_blocks(settings, weight_bytes, 0, block_bytes),  # Refuses before a long load.
+        num_blocks=budget.pool_blocks(settings, needs, rank.width, 0),  # Refuses before a long load.
         max_sequences=sequences,
         max_step_tokens=step_tokens,
         swap_blocks=swap_bytes // block_bytes,
@@ -96,22 +118,25 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     context_limit(settings, spec.max_positions, limits.num_blocks * limits.block_size)
 
     vocabulary = Vocabulary(folder)
-    make_runner = partial(runner_kind, backend, Decoder(spec, weights, backend), kv_dtype)
+    group = Group(rank, share.meeting_port, device, exact=settings.deterministic or not device.is_gpu)
+    if len(set(group.collect(zlib.crc32(hardware.name.encode())))) > 1:
+        raise StartupError("a worker's GPUs must all be of one kind; choose them with CUDA_VISIBLE_DEVICES")
+    make_runner = partial(runner_kind, backend, Decoder(spec, weights, backend, group), kv_dtype)
+    blocks = limits.num_blocks
     if device.has_own_memory:
         peak = device.peak_bytes(partial(_run_largest_step, make_runner, limits, spec.vocab_size))
-        limits = replace(
-            limits,
-            num_blocks=budget.pool_blocks(settings, weight_bytes, max(0, peak - weight_bytes), block_bytes),
-        )
+        blocks = budget.pool_blocks(settings, needs, rank.width, max(0, peak - weight_bytes))
+    limits = replace(limits, num_blocks=min(group.collect(blocks)))
     runner = make_runner(limits)
     runner.warm_up()
 
     traits = {name: _brief(value) for name, value in asdict(spec).items() if name != "max_positions"} | {
-        "weights": weights.fingerprint(),
+        "weights": weights.fingerprint(group),
         "dtype": str(weights.dtype),
         "kv_cache_dtype": str(kv_dtype),
         "block_size": str(limits.block_size),
     }
+    is_slowed_to_repeat = hardware.kernels == "triton" and settings.deterministic
     return Engine(
         runner=runner,
         hardware=hardware,
@@ -119,16 +144,16 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         limits=limits,
         vocabulary=vocabulary,
         vocab_size=spec.vocab_size,
-        step_weight_bytes=spec.parameters_per_step * weights.dtype.itemsize,
+        step_weight_bytes=parameters_read(spec) * weights.dtype.itemsize,
+        rank=rank,
+        kv_heads=spec.kv_heads,
         max_sequence_tokens=context_limit(
             settings, spec.max_positions, limits.num_blocks * limits.block_size
         ),
         kv_traits=traits,
         weights_id=_digest({name: traits[name] for name in traits.keys() - {"kv_cache_dtype", "block_size"}}),
         kv_id=_digest(traits),
-        numerics_id=_digest(
-            [traits, hardware.kernels, hardware.name, hardware.kernels == "triton" and settings.deterministic]
-        ),
+        numerics_id=_digest([traits, hardware.kernels, hardware.name, is_slowed_to_repeat, rank.width]),
     )
 
 

@@ -14,6 +14,7 @@ from kvengine.backends.base import Backend
 from kvengine.cores import Cores
 from kvengine.device import CPU, Device
 from kvengine.models.decoder import Decoder
+from kvengine.ranks import SOLE, Rank
 from kvengine.runners.base import Runner
 from kvengine.runners.host import HostRunner
 from kvengine.scheduler import Limits
@@ -25,12 +26,14 @@ _OLDEST_GPU = (8, 0)
 
 @dataclass(frozen=True)
 class Share:
-    """One worker's part of a machine."""
+    """One rank's part of a machine. A worker's ranks are next to each other."""
 
     memory_bytes: int
     cores: Cores
     index: int = 0
-    workers: int = 1
+    ranks: int = 1  # Of all the workers.
+    rank: Rank = SOLE  # In its own.
+    meeting_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,12 @@ class Hardware:
     device: Device
     kernels: str
     name: str  # Workers with one name compute the same bits.
-    sharers: int  # Workers on this device, this one included.
+    sharers: int  # Ranks on this device, this one included.
+    gpus: int = 0  # That it can see.
 
 
 def choose_hardware(settings: Settings, share: Share) -> Hardware:
-    """Workers take the visible GPUs in turn, and share them if there are too few."""
+    """Ranks take the visible GPUs in turn, and share them if there are too few."""
     needs_cpu = settings.kernels in ("cpu", "torch")
     if settings.device == "cuda" and needs_cpu:
         raise StartupError(
@@ -61,7 +65,9 @@ def choose_hardware(settings: Settings, share: Share) -> Hardware:
                 f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, below 8.0; use --device cpu"
             )
         _require_c_compiler()
-        return Hardware(Device(f"cuda:{index}"), "triton", gpu.name, len(range(index, share.workers, gpus)))
+        return Hardware(
+            Device(f"cuda:{index}"), "triton", gpu.name, len(range(index, share.ranks, gpus)), gpus
+        )
     if settings.device == "cuda":
         way_out = (
             "check nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -73,7 +79,7 @@ def choose_hardware(settings: Settings, share: Share) -> Hardware:
         )
     if settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU; TRITON_INTERPRET=1 runs it on the CPU, very slowly")
-    return Hardware(CPU, "cpu" if settings.kernels == "auto" else settings.kernels, "cpu", share.workers)
+    return Hardware(CPU, "cpu" if settings.kernels == "auto" else settings.kernels, "cpu", share.ranks)
 
 
 def _require_c_compiler() -> None:

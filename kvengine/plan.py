@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvengine.sampling import Sampling
@@ -79,6 +79,11 @@ class Chunk:
 
 
 Plan = list[Chunk]
+
+
+def for_other_ranks(plan: Plan) -> Plan:
+    """Only the first rank's tokens count, so the others draw in the cheapest way."""
+    return [replace(one, draws=(GREEDY,) * len(one.draws), steer=None, logprobs=None) for one in plan]
 
 
 def work_of(plan: Plan) -> Work:

@@ -1,6 +1,8 @@
 """How many KV blocks fit, and how long a sequence may be."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError
@@ -13,15 +15,23 @@ HOST_RUNTIME_BYTES = 600 << 20
 _GPU_RUNTIME_BYTES = 1536 << 20
 
 
+class Needs(NamedTuple):
+    """One rank's bytes."""
+
+    weights: int
+    block: int
+
+
 @dataclass(frozen=True)
 class Budget:
-    """One worker's memory."""
+    """One rank's memory."""
 
     size: int
     runtime: int
     pool_share: float  # Of what weights and runtime leave.
     name: str
     ways_out: str
+    is_per_device: bool = False  # Whether more ranks bring more memory.
 
     @classmethod
     def of_host(cls, share: int) -> "Budget":
@@ -32,18 +42,27 @@ class Budget:
     def of_gpu(cls, total: int, utilization: float, sharers: int) -> "Budget":
         name = f"GPU memory ({mib(total)} x {utilization} for {sharers} worker(s))"
         ways_out = "raise --gpu-memory-utilization, or use fewer workers per GPU or a smaller model"
-        return cls(int(total * utilization) // sharers, _GPU_RUNTIME_BYTES, 1, name, ways_out)
+        return cls(
+            int(total * utilization) // sharers, _GPU_RUNTIME_BYTES, 1, name, ways_out, is_per_device=True
+        )
 
-    def pool_blocks(self, settings: Settings, weight_bytes: int, step_bytes: int, block_bytes: int) -> int:
-        running = self.runtime + step_bytes
+    def pool_blocks(self, settings: Settings, needs: Mapping[int, Needs], width: int, step_bytes: int) -> int:
+        """`needs` is by width, for those that the model allows."""
+        running, (weight_bytes, block_bytes) = self.runtime + step_bytes, needs[width]
         room = self.size - weight_bytes - running
         least = settings.num_kv_blocks or blocks_for(settings.max_model_len or 2, settings.block_size)
         if least * block_bytes > room:
             flag = "--num-kv-blocks" if settings.num_kv_blocks else "--max-model-len"
             way_out = f"lower {flag}" if room > block_bytes else self.ways_out
+            fitting = [
+                w for w, one in needs.items() if one.weights + least * one.block <= self.size - running
+            ]
+            if self.is_per_device:
+                wider = f"--tensor-parallel-size {min(fitting)} is the smallest that fits" if fitting else ""
+                way_out = f"{wider or 'no --tensor-parallel-size fits'}; or {way_out}"
             raise StartupError(
-                f"too little memory: a worker needs {mib(weight_bytes)} for weights, "
-                f"{mib(least * block_bytes)} for {least} KV block(s) and {mib(running)} to run, "
+                f"too little memory: {'a worker' if width == 1 else 'each rank'} needs {mib(weight_bytes)} "
+                f"for weights, {mib(least * block_bytes)} for {least} KV block(s) and {mib(running)} to run, "
                 f"but its share of {self.name} is {mib(self.size)}; {way_out}"
             )
         return settings.num_kv_blocks or max(least, int(room * self.pool_share) // block_bytes)

@@ -131,6 +131,17 @@ class WorkerSettings(ClusterSettings):
     dtype: Dtype = Field("auto", description="How weights are stored; auto keeps the checkpoint's format.")
     kv_cache_dtype: Dtype = Field("auto", description="How KV is stored; auto follows the weights.")
 
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=64, description="The ranks in each worker: a process each, and on GPUs a GPU each."
+    )
+    prefill_tensor_parallel_size: int | None = Field(
+        None, ge=1, le=64, description="In place of --tensor-parallel-size, in the prefill pool."
+    )
+    decode_tensor_parallel_size: int | None = Field(None, ge=1, le=64, description="The same for decode.")
+    throughput_tensor_parallel_size: int | None = Field(
+        None, ge=1, le=64, description="The same for the throughput pool."
+    )
+
     block_size: int = Field(
         16, ge=1, le=65536, description="Tokens per KV block. Multiples of 16 waste nothing."
     )
@@ -177,12 +188,12 @@ class Settings(WorkerSettings, RouterSettings):
         return int(getattr(self, f"{pool}_workers"))
 
     def for_pool(self, pool: str) -> "Settings":
-        own = {
-            name: getattr(self, f"throughput_{name}") for name in ("max_num_seqs", "max_num_batched_tokens")
-        }
-        return self.model_copy(
-            update={name: value for name, value in own.items() if value and pool == "throughput"}
-        )
+        """With the pool's own values in place of the general ones."""
+        own = {name: getattr(self, f"{pool}_{name}", None) for name in WorkerSettings.model_fields}
+        return self.model_copy(update={name: value for name, value in own.items() if value})
+
+    def width_of(self, pool: str) -> int:
+        return self.for_pool(pool).tensor_parallel_size
 
     @property
     def advertised_host(self) -> str:

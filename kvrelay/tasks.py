@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 async def until_one_ends(*work: Awaitable[object]) -> None:
@@ -14,3 +17,13 @@ async def until_one_ends(*work: Awaitable[object]) -> None:
             task.cancel()
     for task in done:
         task.result()
+
+
+async def all_or_none(*work: Awaitable[Result]) -> list[Result]:
+    """As `gather`, but the first error cancels the rest."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

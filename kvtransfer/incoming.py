@@ -89,6 +89,8 @@ class IncomingLink:
         move = next(self._move_numbers)
         inbox = self._inboxes[move] = asyncio.Queue()
         pull = pb.LinkRequest.Pull(move=move, key=want.key, kv_id=want.kv_id, tokens=span_of(want.tokens))
+        if want.heads:
+            pull.kv_heads.CopyFrom(span_of(want.heads))
         self._outbox.put_nowait(pb.LinkRequest(pull=pull))
         try:
             while isinstance(delivery := await inbox.get(), tuple):

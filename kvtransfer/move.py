@@ -22,11 +22,14 @@ class Want:
     key: str
     kv_id: str
     tokens: range
+    heads: range | None = None  # By their numbers in the whole model. By default, all that the source has.
 
 
-def regions(geometry: KvGeometry, tokens: range, piece_bytes: int) -> Iterator[KvRegion]:
+def regions(
+    geometry: KvGeometry, tokens: range, piece_bytes: int, heads: range | None = None
+) -> Iterator[KvRegion]:
     """Cuts the KV of `tokens` into pieces of at most `piece_bytes`, whatever the size of a block."""
-    heads = range(geometry.heads)
+    heads = heads or range(geometry.heads)
     token_bytes = geometry.wire_bytes(KvRegion(range(1), heads, range(1)))
     most = piece_bytes // token_bytes
     for run in _runs(tokens, most - most % 16 or most):  # Whole blocks copy faster.

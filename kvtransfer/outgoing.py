@@ -86,7 +86,8 @@ class _OutgoingLink:
                 await self._context.write(frames.encode(message))
 
     async def _send(self, pull: pb.LinkRequest.Pull) -> None:
-        end, want = pb.LinkResponse.End(move=pull.move), Want(pull.key, pull.kv_id, range_of(pull.tokens))
+        end = pb.LinkResponse.End(move=pull.move)
+        want = Want(pull.key, pull.kv_id, range_of(pull.tokens), range_of(pull.kv_heads) or None)
         try:
             async with aclosing(self._source(want, self._sender.slots.shape[1])) as loads:
                 async for load in loads:

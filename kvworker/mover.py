@@ -1,72 +1,81 @@
-"""Sends and receives KV.
-
-Each copy to or from the pool is started on the event loop, right after the check that the blocks
-are still this sequence's. So a slow move can never touch blocks that have changed hands.
-"""
+"""Runs a worker's moves, on all its ranks. A move has arrived when every rank has its heads."""
 
 import asyncio
 import logging
-from contextlib import aclosing
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from torch import Tensor
-
-from kvengine.backends.base import KvStore
-from kvrelay.blocks import KvRegion
-from kvtransfer.move import MoveError, Want, WithdrawnError, regions
-from kvtransfer.pieces import Load, Loads, reached
+from kvengine.engine import Engine
+from kvrelay.tasks import all_or_none
+from kvtransfer.move import MoveError, Want, WithdrawnError
 from kvtransfer.transport import Transport
 from kvworker.changes import Changes
+from kvworker.kv_port import KvPort
+from kvworker.rank_link import RankLink
 from kvworker.state import Pull, WorkerState
 
 log = logging.getLogger(__name__)
 
 
 class Mover:
-    def __init__(self, store: KvStore, state: WorkerState, changes: Changes, transport: Transport) -> None:
-        self._store = store
-        self._state, self._changes, self._transport = state, changes, transport
+    def __init__(
+        self,
+        engine: Engine,
+        state: WorkerState,
+        changes: Changes,
+        transport: Transport,
+        followers: Sequence[RankLink],
+    ) -> None:
+        self._state, self._changes, self._followers = state, changes, followers
+        self._port = KvPort(engine, transport, self)
         self._pulls: dict[asyncio.Task[None], str] = {}
-        transport.offer(self._send)
+        self._fetching: set[str] = set()  # The keys whose blocks other ranks may be writing.
+        for link in followers:
+            link.handler = self
 
     def start(self, pull: Pull) -> None:
         self._pulls[task := asyncio.create_task(self._receive(pull))] = pull.key
         task.add_done_callback(self._pulls.pop)
 
     def cancel_released(self) -> None:
+        """Call it before telling the other ranks anything that could reuse a released sequence's blocks."""
+        for key in self._fetching - self._state.incoming.keys():
+            self._fetching.remove(key)
+            for link in self._followers:
+                link.tell("stop_fetching", key)
         for task, key in self._pulls.items():
             if key not in self._state.incoming:
                 task.cancel()
 
-    async def _send(self, want: Want, piece_bytes: int) -> Loads:
-        """Follows the prefill, sending each chunk's KV as its step ends."""
-        geometry, sent = self._store.geometry, want.tokens.start
-        while sent < want.tokens.stop:
-            stored = min(self._state.offered(want).computed, want.tokens.stop)
-            if stored <= sent:
-                await self._changes.wait()
-                continue
-            for region in regions(geometry, range(sent, stored), piece_bytes):
-                yield Load(region, geometry.wire_bytes(region), partial(self._gather, want, region))
-            sent = stored
+    async def stored(self, want: Want, beyond: int) -> tuple[int, list[int]]:
+        while (sequence := self._state.offered(want)).computed <= beyond:
+            await self._changes.wait()
+        return min(sequence.computed, want.tokens.stop), sequence.blocks
 
-    async def _gather(self, want: Want, region: KvRegion, out: Tensor) -> None:
-        await reached(self._store.gather(self._state.offered(want).blocks, region, out))
-        self._state.offered(want)  # A GPU copies later, when the blocks may have been released.
-        self._state.kv_bytes_sent += len(out)
+    async def confirm_read(self, want: Want, size: int) -> None:
+        self._state.offered(want)
+        self._state.kv_bytes_sent += size
 
     async def _receive(self, first: Pull) -> None:
         key, pull = first.key, cast(Pull | None, first)
         try:
-            while pull:
-                async with aclosing(self._transport.pull(pull.address, pull.want)) as pieces:
-                    async for region, data in pieces:
-                        blocks = self._state.accept_piece(key, region, len(data))
-                        await reached(self._store.scatter(blocks, region, data))
+            while pull and key in self._state.incoming:
+                await self._fetch(pull)
                 pull = self._state.pull_ended(key)
         except Exception as error:  # Whatever went wrong, the router must hear of it.
             if not isinstance(error, WithdrawnError):
                 log.warning("move of %s failed: %s", key, error, exc_info=not isinstance(error, MoveError))
             self._state.pull_failed(key)
         self._changes.announce()
+
+    async def _fetch(self, pull: Pull) -> None:
+        self.cancel_released()
+        self._fetching.add(pull.key)
+        blocks = self._state.scheduler.held[pull.key].blocks
+        others = [link.ask("fetch", pull, blocks) for link in self._followers]
+        _, *sizes = await all_or_none(
+            self._port.fetch(pull, partial(self._state.accept_piece, pull.key)), *others
+        )
+        self._fetching.discard(pull.key)
+        self._state.kv_bytes_received += sum(sizes)

@@ -21,13 +21,13 @@ class Pull:
     """An order to fetch KV for the sequence `key`."""
 
     key: str
-    address: str
+    addresses: tuple[str, ...]  # Of the source's ranks.
     want: Want
 
 
 @dataclass
 class _Incoming:
-    source_address: str
+    source_addresses: tuple[str, ...]
     source_key: str
     move: IncomingMove
     new_token_ids: list[int] | None = None  # Given by the router, with ownership.
@@ -223,7 +223,8 @@ class WorkerState:
             return None
         self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
         move = IncomingMove(self._geometry, range(sequence.computed, len(sequence)))
-        self.incoming[key] = _Incoming(order.source_address, order.source_key, move)
+        addresses = order.source_address, *order.source_rank_addresses
+        self.incoming[key] = _Incoming(addresses, order.source_key, move)
         return self._pull(key)
 
     def _advance(self, key: str) -> Pull | None:
@@ -250,7 +251,7 @@ class WorkerState:
         incoming = self.incoming[key]
         if not (tokens := incoming.move.tokens):
             return self.pull_ended(key)
-        return Pull(key, incoming.source_address, Want(incoming.source_key, self._kv_id, tokens))
+        return Pull(key, incoming.source_addresses, Want(incoming.source_key, self._kv_id, tokens))
 
     def _move(self, key: str) -> IncomingMove:
         if key not in self.incoming:

@@ -1,7 +1,8 @@
 """A worker at run time.
 
 The event loop owns all state. Another thread launches the steps, and sees only their plans. So a
-command is answered at once, and KV moves, while a step computes.
+command is answered at once, and KV moves, while a step computes. A wide worker runs this on its first
+rank, and a `Follower` on each of the others.
 """
 
 import asyncio
@@ -10,14 +11,16 @@ import os
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from kvengine.engine import Engine
-from kvengine.plan import Plan, Sampled
+from kvengine.plan import Plan, Sampled, for_other_ranks
+from kvengine.runners.base import Pending
+from kvengine.swap import Copy
 from kvrelay.network import PROTOCOL_VERSION
 from kvrelay.tasks import until_one_ends
 from kvrelay.tracing import Tracing
@@ -30,6 +33,7 @@ from kvworker.journal import Journal
 from kvworker.meter import Meter
 from kvworker.mover import Mover
 from kvworker.preparer import Preparer
+from kvworker.rank_link import RankLink
 from kvworker.role import Role
 from kvworker.state import WorkerState
 from kvworker.swapper import Swapper
@@ -39,14 +43,22 @@ log = logging.getLogger(__name__)
 
 class Worker(stubs.WorkerServiceServicer):
     def __init__(
-        self, engine: Engine, role: Role, server: grpc.aio.Server, transport: Transport, tracing: Tracing
+        self,
+        engine: Engine,
+        role: Role,
+        server: grpc.aio.Server,
+        transport: Transport,
+        tracing: Tracing,
+        followers: Sequence[RankLink] = (),
     ) -> None:
-        limits = engine.limits
+        """`followers` lead to its other ranks, which have all greeted."""
+        limits, self._runner, self._followers = engine.limits, engine.runner, followers
         self.state = WorkerState(role, limits, engine.runner.cache.geometry, engine.kv_id)
         self._launcher, times = ThreadPoolExecutor(1, "step"), self.state.scheduler.step_times
-        lone_step_seconds = self._launcher.submit(calibrate, engine, times).result()
-        swap = self.state.scheduler.swap
-        self._swapper = Swapper(engine.runner.cache, limits.block_size, limits.swap_blocks, swap)
+        lone_step_seconds = self._launcher.submit(calibrate, engine, self._launch, times).result()
+        self._swapper = Swapper(engine)
+        for is_out in (True, False) if limits.swap_blocks else ():  # To time them.
+            self._swap([Copy(0, 0, is_out)])
         self.info = pb.WorkerInfo(
             id=f"{role.name}-{secrets.token_hex(4)}",
             role=role.name,
@@ -64,12 +76,15 @@ class Worker(stubs.WorkerServiceServicer):
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
             lone_step_seconds=lone_step_seconds,
+            rank_addresses=[link.greeting.result() for link in followers],
         )
-        self._runner, self._changes, self._transport = engine.runner, Changes(), transport
-        self._mover = Mover(engine.runner.cache, self.state, self._changes, transport)
+        self._changes, self._transport = Changes(), transport
+        self._mover = Mover(engine, self.state, self._changes, transport, followers)
         self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
         self._meter = Meter(
-            engine.step_weight_bytes, engine.runner.cache.geometry.token_bytes, time.monotonic()
+            engine.step_weight_bytes,
+            engine.runner.cache.geometry.token_bytes * engine.rank.width,
+            time.monotonic(),
         )
         self._tracing, self._cores = tracing, engine.cores
         stubs.add_WorkerServiceServicer_to_server(self, server)
@@ -104,6 +119,18 @@ class Worker(stubs.WorkerServiceServicer):
                 on_progress()
             self._changes.announce()
 
+    def _launch(self, plan: Plan) -> Pending:
+        if self._followers:
+            plain = for_other_ranks(plan)
+            for link in self._followers:
+                link.tell("launch", plain)
+        return self._runner.launch(plan)
+
+    def _swap(self, copies: list[Copy]) -> None:
+        for link in self._followers:
+            link.tell("swap", copies)
+        self.state.scheduler.swap.time_copies(len(copies), self._swapper.make(copies))
+
     async def _run_steps(self) -> None:
         """If the runner overlaps, a step is launched before the last one's tokens are read."""
         runner = self._runner
@@ -112,13 +139,15 @@ class Worker(stubs.WorkerServiceServicer):
 
         def start(plan: Plan) -> Future[Sampled]:
             if not runner.overlaps:  # Waking a second thread would only take a core from the step.
-                return launcher.submit(lambda: runner.launch(plan)())
-            launched = launcher.submit(runner.launch, plan)
+                return launcher.submit(lambda: self._launch(plan)())
+            launched = launcher.submit(self._launch, plan)
             return reader.submit(lambda: launched.result()())
 
         while True:
             plan = self.state.plan_step()
-            self._swapper.catch_up()
+            self._mover.cancel_released()
+            if copies := self.state.scheduler.swap.take_copies():
+                self._swap(copies)
             if plan:
                 self._meter.step_began(time.monotonic())
                 in_flight.append((plan, asyncio.wrap_future(start(plan))))

@@ -212,8 +212,13 @@ class Dispatcher:
             _send(owner, resume=pb.Command.Resume())
         elif (receiver := job.receiver) and not receiver.told:
             receiver.admitted, receiver.told = True, job.length
-            source = {"source_address": owner.worker.address, "source_key": owner.key}
-            _send(receiver, receive=pb.Command.Receive(sequence=job.sequence, **source))
+            order = pb.Command.Receive(
+                sequence=job.sequence,
+                source_address=owner.worker.address,
+                source_rank_addresses=owner.worker.info.rank_addresses,
+                source_key=owner.key,
+            )
+            _send(receiver, receive=order)
 
     def _on_tokens(self, stay: Stay, tokens: pb.Event.Tokens) -> None:
         job, token_ids = stay.job, tokens.token_ids[:]

@@ -156,7 +156,7 @@ class WorkerView:
         for source in (self.info, self.load):
             for name in set(source.DESCRIPTOR.fields_by_name) & set(status.DESCRIPTOR.fields_by_name):
                 setattr(status, name, getattr(source, name))
-        status.current_role = self.role
+        status.current_role, status.tensor_parallel_size = self.role, 1 + len(self.info.rank_addresses)
         return status
 
     def _count(self, demand: Demand, sign: int) -> None:

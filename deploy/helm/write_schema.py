@@ -55,7 +55,7 @@ def values_schema() -> Schema:
     pool = _only(
         replicas=_count(0),
         maxReplicas=_count(0),
-        gpus=_count(0) | {"maximum": 1},
+        gpus=_count(0) | {"maximum": 64},
         maxSurge=_count(0),
         sharedMemory=_TEXT,
         runtimeClassName=_TEXT,

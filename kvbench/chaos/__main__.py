@@ -21,6 +21,13 @@ def main() -> int:
     parser.add_argument(
         "--namespaces", action="store_true", help="give each process a network namespace (needs root)"
     )
+    parser.add_argument(
+        "--width",
+        type=int,
+        choices=[1, 2, 4],
+        default=1,
+        help="ranks in each worker; above 1, they are hit too",
+    )
     options = parser.parse_args()
     if not 1 <= options.faults <= options.requests:
         parser.error("--faults must be from 1 to --requests")

@@ -4,6 +4,9 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
 
 from kvbench.chaos.cluster import Cluster, holds_within
 from kvbench.chaos.part import Part
@@ -13,6 +16,7 @@ from kvrelay.errors import KvrelayError
 _RECOVERY_SECONDS = 120
 _DRAIN_SECONDS = 25  # Less than --drain-seconds, after which even a stuck drain exits 0.
 _BUSY_SECONDS = 0.5
+_RANK_LOSS_SECONDS = 8
 
 
 class Saboteur:
@@ -56,6 +60,8 @@ class Saboteur:
                 victim.process.send_signal(signal.SIGSTOP)
                 time.sleep(fault.seconds)
                 victim.process.send_signal(signal.SIGCONT)
+            case "kill a rank" | "freeze a rank":
+                self._lose_rank(victim, signal.SIGKILL if fault.kind == "kill a rank" else signal.SIGSTOP)
             case "cut":
                 victim.site.link.cut(reset=fault.resets)
                 time.sleep(fault.seconds)
@@ -64,6 +70,21 @@ class Saboteur:
                 self._drain(victim, victim.process.terminate)
             case "drain call":
                 self._drain(victim, lambda: self._call_drain(victim))
+
+    def _lose_rank(self, worker: Part, how: signal.Signals) -> None:
+        others = psutil.Process(worker.process.pid).children()
+        others[-1].send_signal(how)
+
+        def is_gone() -> bool:
+            with suppress(psutil.NoSuchProcess):
+                while others and others[-1].status() == psutil.STATUS_ZOMBIE:
+                    others.pop()
+            others[:] = [one for one in others if one.is_running()]
+            return not (worker.is_running or others)
+
+        if not holds_within(_RANK_LOSS_SECONDS, is_gone):
+            raise KvrelayError(f"part of {worker.name} lives on, {_RANK_LOSS_SECONDS} s after it lost a rank")
+        worker.start()
 
     def _call_drain(self, worker: Part) -> None:
         for router, client in self._cluster.clients.items():

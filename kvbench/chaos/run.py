@@ -28,7 +28,9 @@ _SETTLE_SECONDS = 15
 _TRICKLE_SECONDS = 0.15
 
 
-def run_chaos(folder: Path, *, requests: int, faults: int, seed: int, namespaces: bool = False) -> Report:
+def run_chaos(
+    folder: Path, *, requests: int, faults: int, seed: int, namespaces: bool = False, width: int = 1
+) -> Report:
     """Writes the model and the processes' logs to `folder`."""
     report = Report(requests)
     with (
@@ -40,10 +42,12 @@ def run_chaos(folder: Path, *, requests: int, faults: int, seed: int, namespaces
                 for name in ROUTERS:
                     cluster.add_router(name)
                 for name in WORKERS:
-                    cluster.add_worker(name, name.partition("-")[0], *_WORKER_FLAGS)
+                    cluster.add_worker(
+                        name, name.partition("-")[0], *_WORKER_FLAGS, "--tensor-parallel-size", width
+                    )
                 cluster.wait_until_whole()
             asyncio.run(
-                _Run(cluster, report, seeded_requests(requests, seed)).run(seeded_faults(faults, seed))
+                _Run(cluster, report, seeded_requests(requests, seed)).run(seeded_faults(faults, seed, width))
             )
             with _timed(report, "recovery"):
                 cluster.wait_until_whole()

@@ -5,13 +5,14 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["kill", "drain call", "SIGTERM", "freeze", "cut"]
+Kind = Literal["kill", "drain call", "SIGTERM", "freeze", "cut", "kill a rank", "freeze a rank"]
 Target = Literal["worker", "router", "redis"]
 
 WORKERS = ("prefill-0", "decode-0", "prefill-1", "decode-1")
 ROUTERS = ("router-0", "router-1")
 # The first come in this order, so that the shortest run has each kind, and restarts overlap the rest.
 _KINDS: tuple[Kind, ...] = ("kill", "drain call", "freeze", "SIGTERM", "cut")
+_OF_RANKS: tuple[Kind, ...] = ("kill a rank", "freeze a rank")
 _OTHERS: tuple[tuple[Kind, Target], ...] = (
     ("kill", "router"), ("SIGTERM", "router"), ("freeze", "router"), ("cut", "router"),
     ("kill", "redis"), ("freeze", "redis"), ("cut", "redis"),
@@ -29,9 +30,10 @@ class Fault:
     resets: bool  # Whether a relay's cut resets connections, or goes silent.
 
 
-def seeded_faults(count: int, seed: int) -> list[Fault]:
+def seeded_faults(count: int, seed: int, width: int = 1) -> list[Fault]:
     draw = random.Random(f"faults {seed}")
     on_workers: list[tuple[Kind, Target]] = [(kind, "worker") for kind in _KINDS]
+    on_workers += [(kind, "worker") for kind in _OF_RANKS if width > 1]
     order = list(on_workers)
     while len(order) < count:
         deck = [*on_workers * 3, *_OTHERS]

@@ -44,7 +44,7 @@ class Mover:
         self._piece_bytes = piece_tokens * _TOKEN_BYTES
 
     def start(self, pull: Pull) -> None:
-        end = self.pulls[pull.key] = self._node.connect(pull.address, PULL)
+        end = self.pulls[pull.key] = self._node.connect(pull.addresses[0], PULL)
         end.on_message, end.on_lost = partial(self._receive, pull.key), partial(self._fail, pull.key)
         end.send(pull.want)
 

@@ -4,18 +4,14 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from decode_worker import DecodeRole, ThroughputRole
+from kvbench.roles import ROLES
 from kvbench.simulation.fake_device import VOCABULARY, FakeDevice, HollowDevice
 from kvbench.simulation.mover import GEOMETRY, PULL, Mover
 from kvbench.simulation.network import End, Network, Node
 from kvengine.plan import Plan
 from kvengine.scheduler import Limits
 from kvrelay.v1 import worker_pb2 as pb
-from kvworker.role import Role
 from kvworker.state import WorkerState
-from prefill_worker import PrefillRole
-
-_ROLES: dict[str, Role] = {role.name: role for role in (PrefillRole(), DecodeRole(), ThroughputRole())}
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Worker(Node):
     def __init__(self, network: Network, spec: WorkerSpec) -> None:
         super().__init__(network, spec.address)
         self.spec, self._info = spec, spec.info()
-        self.state = WorkerState(_ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id)
+        self.state = WorkerState(ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id)
         self.state.scheduler.swap.time_copies(1, spec.seconds_per_swap)
         self.device = (FakeDevice if spec.checks_kv else HollowDevice)(spec.limits.block_size)
         self.mover = Mover(self, self.state, self.device, spec.piece_tokens, self._announce)

@@ -123,6 +123,7 @@ def down(*, name: str = "default", address: str | None = None) -> None:
         for handle in members.values():
             ray.kill(handle)
         time.sleep(_POLL_SECONDS)
+    actors.free_groups(name)
     store.delete(name)
     local.stop_if_unused()
 

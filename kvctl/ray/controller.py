@@ -70,6 +70,7 @@ class Controller:
         found = {
             name: handle for name, handle in actors.find(self._name).items() if name != actors.CONTROLLER
         }
+        actors.free_groups(self._name, but=found)
         members = [_Tracked(name, handle) for name, handle in found.items()]
         await asyncio.gather(*(self._ask(member, None) for member in members))
         for member in members:
@@ -160,7 +161,9 @@ class Controller:
             return  # Ray knows nothing of ports, and would put it beside the other.
         place = node.id if node else ""
         name = f"{template.kind}-{template.revision}-{secrets.token_hex(3)}"
-        handle = actors.start(self._name, name, Member, template, template.resources, place)
+        handle = actors.start(
+            self._name, name, Member, template, template.resources, place, is_group=template.is_wide
+        )
         self._track(_Tracked(name, handle, Report(node=place)))
 
     def _stop(self, member: _Tracked) -> None:
@@ -169,6 +172,7 @@ class Controller:
         if member.seen.kind == "router" and member.report.node not in self._router_nodes:
             self._router_nodes.append(member.report.node)
         ray.kill(self._members.pop(member.name).handle)
+        actors.free_groups(self._name, but=self._members)
 
     def _track(self, member: _Tracked) -> None:
         async def follow() -> None:

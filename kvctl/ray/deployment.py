@@ -28,6 +28,7 @@ class RouterOptions(_Section):
 
 class PoolOptions(_Section):
     max_workers: int | None = Field(default=None, ge=1, le=1000)
+    # Both are for each rank.
     cpus: int = Field(default=1, ge=1)
     gpus: float | None = Field(default=None, ge=0, le=1)
     accelerator_type: str | None = None
@@ -58,9 +59,14 @@ class Template(BaseModel):
     def revision(self) -> str:
         """Only what this kind uses counts, so that a change to workers leaves the routers alone."""
         used = (RouterSettings if self.kind == "router" else WorkerSettings).model_fields
-        facts = self.settings.model_dump(mode="json", include=set(used))
+        own = {name for name in used if not name.startswith(("prefill_", "decode_", "throughput_"))}
+        facts = self.settings.for_pool(self.kind).model_dump(mode="json", include=own)
         text = json.dumps([facts, self.resources, self.env], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+    @property
+    def is_wide(self) -> bool:
+        return self.kind != "router" and self.settings.width_of(self.kind) > 1
 
     @property
     def needs_own_node(self) -> bool:
@@ -139,7 +145,9 @@ def _worker_template(
     settings.gpu_memory_utilization *= gpus or 1
     # This is how Ray itself asks for a type.
     accelerator = {f"accelerator_type:{pool.accelerator_type}": 0.001} if pool.accelerator_type else {}
-    resources = _without_zeros(pool.resources | accelerator | {"CPU": pool.cpus, "GPU": gpus})
+    if (width := settings.width_of(kind)) > 1 and gpus % 1:
+        raise StartupError(f"ray.{kind}.gpus = {gpus:g}: each of a wide worker's ranks needs a whole GPU")
+    resources = _without_zeros(pool.resources | accelerator | {"CPU": pool.cpus * width, "GPU": gpus * width})
     return Template(kind=kind, settings=settings, resources=resources, env=env)
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import ray
 
-from kvctl.child import Launch
 from kvctl.children import Backoff, Child
+from kvctl.launch import Launch
 from kvctl.ray.deployment import Resources, Template
 from kvctl.ray.rollout import State
 from kvctl.resources import free_memory_bytes
@@ -108,9 +108,6 @@ class Member:
             return Launch(settings=settings, folder=locate_model(settings, weights=False), answers=True)
         cpus = self._template.resources["CPU"]
         node = next(node for node in ray.nodes() if node["NodeID"] == self._report.node)
-        return Launch(
-            settings=settings,
-            folder=locate_model(settings),
-            memory_bytes=int(free_memory_bytes() * cpus / node["Resources"]["CPU"]),
-            cores=settings.threads_per_worker or int(cpus),
-        )
+        folder = locate_model(settings)
+        memory_bytes = int(free_memory_bytes() * cpus / node["Resources"]["CPU"])
+        return Launch.alone(self._template.kind, settings, folder, memory_bytes, int(cpus))

@@ -1,15 +1,18 @@
 """What a back end provides. `Array` is its own type for activations and indices, a row per token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
 import torch
 
 from kvengine.device import Device, Mark
+from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
 from kvrelay.blocks import KvGeometry, KvRegion
 
 Array = TypeVar("Array")
+# For each expert in turn, its gate and up projections as one matrix, and its down projection.
+ExpertWeights = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Matrix(Protocol[Array]):
@@ -18,6 +21,11 @@ class Matrix(Protocol[Array]):
 
     def look_up(self, indices: Array) -> Array:
         """`weight[indices]`, in float32."""
+
+
+class Mixture(Protocol[Array]):
+    def mix(self, x: Array, scores: Array) -> Array:
+        """The weighted sum of the experts that `scores[token, expert]` choose. Of equals, the first wins."""
 
 
 class KvStore(Protocol):
@@ -51,6 +59,11 @@ class Cache(KvStore, Protocol[Array]):
 
 class Backend(Protocol[Array]):
     def array(self, values: torch.Tensor) -> Array: ...
+
+    def view(self, values: torch.Tensor) -> Array:
+        """The inverse of `torch.as_tensor`. Neither copies."""
+
+    def mixture(self, experts: Experts, weights: ExpertWeights) -> Mixture[Array]: ...
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix[Array]: ...
 

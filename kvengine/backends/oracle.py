@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvengine.backends.base import ExpertWeights
 from kvengine.batch import Batch, Indices, slots_of
 from kvengine.device import CPU, Mark
+from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
 from kvengine.plan import Draw
 from kvrelay.blocks import KvRegion
@@ -19,6 +21,11 @@ from kvrelay.blocks import KvRegion
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, epsilon)
+
+
+def _silu_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
 
 
 class TorchMatrix:
@@ -31,6 +38,27 @@ class TorchMatrix:
 
     def look_up(self, indices: Tensor) -> Tensor:
         return self._weight[indices].float()
+
+
+class TorchMixture:
+    def __init__(self, experts: Experts, weights: ExpertWeights) -> None:
+        self._experts, self._matrices = (
+            experts,
+            [[TorchMatrix(one, None) for one in pair] for pair in weights],
+        )
+
+    def mix(self, x: Tensor, scores: Tensor) -> Tensor:
+        ranked = scores.softmax(1).sort(descending=True, stable=True)
+        weights, picks = (values[:, : self._experts.chosen] for values in ranked)
+        if self._experts.renormalise:
+            weights = weights / weights.sum(1, keepdim=True)
+        out = torch.zeros_like(x)
+        for expert, (gate_up, down) in enumerate(self._matrices):
+            rows, choices = torch.where(picks == expert)
+            out[rows] += weights[rows, choices, None] * down.multiply(
+                _silu_multiply(gate_up.multiply(x[rows]))
+            )
+        return out
 
 
 class TorchCache:
@@ -104,6 +132,12 @@ class TorchBackend:
     def matrix(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
         return TorchMatrix(weight, bias)
 
+    def view(self, values: Tensor) -> Tensor:
+        return values
+
+    def mixture(self, experts: Experts, weights: ExpertWeights) -> TorchMixture:
+        return TorchMixture(experts, weights)
+
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
         return spec.kv_geometry(dtype).token_bytes * block_size
 
@@ -119,8 +153,7 @@ class TorchBackend:
         return _rms_norm(residual, weight, epsilon)
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return _silu_multiply(gate_up)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]

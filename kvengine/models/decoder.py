@@ -1,45 +1,63 @@
-"""The decoder-only transformer that Llama, Mistral, Qwen2 and Qwen3 all are."""
+"""The decoder-only transformer that all the architectures are, as one rank computes it.
 
+A rank has some of the heads and part of each MLP, so both give it only a term of a sum over the ranks.
+"""
+
+from collections.abc import Callable
 from typing import Generic
 
 import torch
 
 from kvengine.backends.base import Array, Backend, Cache, Matrix
+from kvengine.group import Group
+from kvengine.models.architectures import MLP, QKV
 from kvengine.models.spec import ModelSpec
+from kvengine.models.tensors import EMBEDDING
+from kvengine.models.token_matrix import TokenMatrix
 from kvengine.models.weights import Weights
 
 
 class Layer(Generic[Array]):
-    def __init__(self, index: int, spec: ModelSpec, weights: Weights, ops: Backend[Array]) -> None:
-        def read(name: str) -> torch.Tensor:
-            return weights.read(f"model.layers.{index}.{name}")
+    def __init__(
+        self, index: int, spec: ModelSpec, weights: Weights, ops: Backend[Array], *, is_first_rank: bool
+    ) -> None:
+        def read(*names: str, kind: str = "weight") -> torch.Tensor:
+            return torch.cat([weights.read(f"model.layers.{index}.{name}.{kind}") for name in names])
 
-        def fused(*names: str) -> Matrix[Array]:
-            bias = torch.cat([read(f"{name}.bias") for name in names]) if names[0] in spec.biased else None
-            return ops.matrix(torch.cat([read(f"{name}.weight") for name in names]), bias)
+        def matrix(*names: str, is_term: bool = False) -> Matrix[Array]:
+            has_bias = names[0] in spec.biased and (is_first_rank or not is_term)
+            return ops.matrix(read(*names), read(*names, kind="bias") if has_bias else None)
 
-        self.attention_norm: Array = ops.array(read("input_layernorm.weight"))
-        self.qkv: Matrix[Array] = fused("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        self.attention_norm: Array = ops.array(read("input_layernorm"))
+        self.qkv: Matrix[Array] = matrix(*QKV)
         self.head_norms: Array | None = None
         if spec.head_norms:
-            self.head_norms = ops.array(
-                torch.stack([read("self_attn.q_norm.weight"), read("self_attn.k_norm.weight")])
-            )
-        self.attention_out: Matrix[Array] = fused("self_attn.o_proj")
-        self.mlp_norm: Array = ops.array(read("post_attention_layernorm.weight"))
-        self.gate_up: Matrix[Array] = fused("mlp.gate_proj", "mlp.up_proj")
-        self.down: Matrix[Array] = fused("mlp.down_proj")
+            self.head_norms = ops.array(read("self_attn.q_norm", "self_attn.k_norm").view(2, -1))
+        self.attention_out: Matrix[Array] = matrix("self_attn.o_proj", is_term=True)
+        self.mlp_norm: Array = ops.array(read("post_attention_layernorm"))
+        self.mlp: Callable[[Array], Array]
+        if experts := spec.experts_in(index):
+            each = map(experts.names, range(experts.total))
+            router = matrix(experts.router)
+            mixture = ops.mixture(experts, ((read(gate, up), read(down)) for gate, up, down in each))
+            self.mlp = lambda x: mixture.mix(x, router.multiply(x))
+        else:
+            gate_up, down = matrix(*MLP[:2]), matrix(MLP[2], is_term=True)
+            self.mlp = lambda x: down.multiply(ops.silu_multiply(gate_up.multiply(x)))
 
 
 class Decoder(Generic[Array]):
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Backend[Array]) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Backend[Array], group: Group) -> None:
         self._ops: Backend[Array] = ops
-        self.spec = spec
-        self._embedding: Matrix[Array] = ops.matrix(weights.read("model.embed_tokens.weight"), None)
-        self._head: Matrix[Array] = (
-            self._embedding if spec.tied_embeddings else ops.matrix(weights.read("lm_head.weight"), None)
-        )
-        self._layers: list[Layer[Array]] = [Layer(index, spec, weights, ops) for index in range(spec.layers)]
+        self.spec, self.group = spec.attention_of(group.rank), group
+        self._embedding: TokenMatrix[Array] = TokenMatrix(spec, weights.read(EMBEDDING), ops, group)
+        self._head: TokenMatrix[Array] = self._embedding
+        if not spec.tied_embeddings:
+            self._head = TokenMatrix(spec, weights.read("lm_head.weight"), ops, group)
+        self._layers: list[Layer[Array]] = [
+            Layer(index, spec, weights, ops, is_first_rank=not group.rank.number)
+            for index in range(spec.layers)
+        ]
         self._final_norm: Array = ops.array(weights.read("model.norm.weight"))
 
     def forward(self, token_ids: Array, logit_rows: Array, cache: Cache[Array]) -> Array:
@@ -53,10 +71,12 @@ class Decoder(Generic[Array]):
             mixed = cache.attend(index, queries)  # [token, heads * head size]
             if layer is self._layers[-1]:
                 # All KV is stored now; only the rows that predict a token matter from here.
-                residual, mixed = (
-                    ops.take_rows(residual, logit_rows),
-                    ops.take_rows(mixed, logit_rows),
-                )
-            x = ops.add_rms_norm(residual, layer.attention_out.multiply(mixed), layer.mlp_norm, epsilon)
-            update = layer.down.multiply(ops.silu_multiply(layer.gate_up.multiply(x)))
+                residual, mixed = ops.take_rows(residual, logit_rows), ops.take_rows(mixed, logit_rows)
+            update = self._summed(layer.attention_out.multiply(mixed))
+            update = self._summed(layer.mlp(ops.add_rms_norm(residual, update, layer.mlp_norm, epsilon)))
         return self._head.multiply(ops.add_rms_norm(residual, update, self._final_norm, epsilon))
+
+    def _summed(self, term: Array) -> Array:
+        if self.group.rank.width > 1:
+            self.group.all_reduce(torch.as_tensor(term))
+        return term

@@ -1,7 +1,6 @@
 """A model's shape, read from its config: all that the engine needs to know about it."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvengine.models.architectures import Experts, architectures
+from kvengine.ranks import Rank, dividing_widths
 from kvrelay.blocks import KvGeometry
 from kvrelay.errors import StartupError, explained
 
@@ -16,7 +17,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 
 # The other kinds change with a sequence's length, which would make KV depend on chunking.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
-_MIN_MLP_SIZE = 16
+MIN_MLP_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -34,48 +35,29 @@ class ModelSpec:
     windows: tuple[int | None, ...]  # Per layer, how many positions a token sees.
     biased: tuple[str, ...]  # The projections that have a bias.
     head_norms: bool
+    experts: Experts | None
     tied_embeddings: bool
     max_positions: int
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the checkpoint must hold."""
-        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
-        projections = {
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "mlp.gate_proj": (self.mlp_size, hidden),
-            "mlp.up_proj": (self.mlp_size, hidden),
-            "mlp.down_proj": (hidden, self.mlp_size),
-        }
-        layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in projections.items()}
-        layer |= {f"{name}.bias": projections[name][:1] for name in self.biased}
-        layer |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        if self.head_norms:
-            layer |= {
-                "self_attn.q_norm.weight": (self.head_size,),
-                "self_attn.k_norm.weight": (self.head_size,),
-            }
-        shapes = {
-            f"model.layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()
-        }
-        shapes |= {"model.embed_tokens.weight": (self.vocab_size, hidden), "model.norm.weight": (hidden,)}
-        if not self.tied_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        return shapes
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    def attention_of(self, rank: Rank) -> "ModelSpec":
+        """With only the heads that the rank has."""
+        return replace(self, heads=len(rank.part(self.heads)), kv_heads=len(rank.part(self.kv_heads)))
 
     def kv_geometry(self, dtype: torch.dtype) -> KvGeometry:
         return KvGeometry(self.layers, self.kv_heads, self.head_size, dtype.itemsize)
 
     @property
-    def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
+    def smallest_mlp(self) -> int:
+        return min(one.size if (one := self.experts_in(i)) else self.mlp_size for i in range(self.layers))
 
     @property
-    def parameters_per_step(self) -> int:
-        """A step only looks rows up in the embedding, unless that is also the head."""
-        return self.parameters - (0 if self.tied_embeddings else self.vocab_size * self.hidden_size)
+    def widths(self) -> list[int]:
+        """The numbers of ranks that it can be divided among."""
+        most = min(self.smallest_mlp // MIN_MLP_SIZE, self.vocab_size)
+        return [width for width in dividing_widths(self.heads, self.kv_heads) if width <= most]
 
 
 def read_config(folder: Path) -> Any:
@@ -84,15 +66,20 @@ def read_config(folder: Path) -> Any:
 
 
 def spec_of(config: Any) -> ModelSpec:
+    if not (architecture := architectures().get(config.model_type)):
+        raise StartupError(
+            f"the model type {config.model_type!r} is not one of: {', '.join(architectures())}"
+        )
     if config.hidden_act != "silu":
         raise StartupError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
-    if config.intermediate_size < _MIN_MLP_SIZE:
-        raise StartupError(f"intermediate_size is {config.intermediate_size}; the least is {_MIN_MLP_SIZE}")
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, rope_scale = _rope(config, head_size)
-    return ModelSpec(
+    traits = architecture.traits(config)
+    if (experts := traits.experts) and not 1 <= experts.chosen <= experts.total:
+        raise StartupError(f"num_experts_per_tok is {experts.chosen}; it must be from 1 to {experts.total}")
+    spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -103,12 +90,16 @@ def spec_of(config: Any) -> ModelSpec:
         norm_epsilon=float(config.rms_norm_eps),
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=float(rope_scale),
-        windows=_windows(config),
-        biased=_biased(config),
-        head_norms=config.model_type == "qwen3",
+        windows=traits.windows or (None,) * config.num_hidden_layers,
+        biased=traits.biased,
+        head_norms=traits.head_norms,
+        experts=experts,
         tied_embeddings=config.tie_word_embeddings,
         max_positions=config.max_position_embeddings,
     )
+    if spec.smallest_mlp < MIN_MLP_SIZE:
+        raise StartupError(f"an MLP's intermediate_size is {spec.smallest_mlp}; the least is {MIN_MLP_SIZE}")
+    return spec
 
 
 def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
@@ -123,22 +114,3 @@ def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     if 2 * len(frequencies) != head_size:
         raise StartupError("partial_rotary_factor is not supported")
     return frequencies, scale
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
-        return tuple(
-            config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
-        )
-    return (config.sliding_window if config.model_type == "mistral" else None,) * int(
-        config.num_hidden_layers
-    )
-
-
-def _biased(config: Any) -> tuple[str, ...]:
-    names = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
-    if config.model_type != "qwen2":
-        names = [*names, "self_attn.o_proj"] if getattr(config, "attention_bias", False) else []
-    if getattr(config, "mlp_bias", False):
-        names += ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-    return tuple(names)

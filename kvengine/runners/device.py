@@ -103,6 +103,8 @@ class DeviceRunner(Runner[Tensor]):
             tokens = torch.empty_like(self._sampled[: len(rows)])
             self._backend.sample(edited_rows(logits, edits, self._device), staged_edited, tokens)
             self._sampled[upload(self._device, rows)] = tokens
+        # A step with no draw must also end on all ranks before it ends on the first.
+        self._model.group.follow_first(self._sampled[: max(1, len(draws))])
         return self._sampled[: len(draws)]
 
     def _arrays(self, plan: Plan) -> list[Indices]:

@@ -60,7 +60,10 @@ class HostRunner(Runner[Array]):
         edited = table[: len(draws)]
         if edits:  # A copy, since scores come from the model's own logits.
             edited = edited.index_put((torch.tensor(list(edits)),), edited_rows(table, edits, CPU))
-        tokens = self._backend.sample(edited, draws)
+        # A step with no draw must also end on all ranks before it ends on the first.
+        drawn = torch.tensor([*self._backend.sample(edited, draws), 0])
+        self._model.group.follow_first(drawn)
+        tokens = drawn.tolist()[:-1]
         self._last_sampled = last_by_key(plan, tokens)
-        scores = start_scoring(plan, table, torch.tensor(tokens), CPU)
+        scores = start_scoring(plan, table, drawn[:-1], CPU)
         return lambda: Sampled(by_chunk(plan, tokens), scores(), rejections)

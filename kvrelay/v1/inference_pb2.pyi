@@ -1017,6 +1017,7 @@ class WorkerStatus(_message.Message):
     KV_TRANSPORT_FALLBACKS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_RECEIVED_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
@@ -1060,6 +1061,8 @@ class WorkerStatus(_message.Message):
     """The transports that KV now comes in by, separated by commas. Empty until the first move."""
     device: _builtins.str
     """"cpu", "cuda:0" and so on."""
+    tensor_parallel_size: _builtins.int
+    """Its number of ranks. `pid`, `address` and `device` are those of the first."""
     prompt_tokens_cached: _builtins.int
     """Prompt tokens whose KV came from the prefix cache, and from another worker."""
     prompt_tokens_received: _builtins.int
@@ -1096,6 +1099,7 @@ class WorkerStatus(_message.Message):
         kv_transport_fallbacks: _builtins.int = ...,
         kv_transport: _builtins.str = ...,
         device: _builtins.str = ...,
+        tensor_parallel_size: _builtins.int = ...,
         prompt_tokens_cached: _builtins.int = ...,
         prompt_tokens_received: _builtins.int = ...,
         steps: _builtins.int = ...,
@@ -1106,7 +1110,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tokens_generated", b"tokens_generated", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tensor_parallel_size", b"tensor_parallel_size", "tokens_generated", b"tokens_generated", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

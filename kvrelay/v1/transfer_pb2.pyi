@@ -77,12 +77,17 @@ class LinkRequest(_message.Message):
         KEY_FIELD_NUMBER: _builtins.int
         KV_ID_FIELD_NUMBER: _builtins.int
         TOKENS_FIELD_NUMBER: _builtins.int
+        KV_HEADS_FIELD_NUMBER: _builtins.int
         move: _builtins.int
         key: _builtins.str
         """The sequence's key on the source."""
         kv_id: _builtins.str
         @_builtins.property
         def tokens(self) -> Global___Span: ...
+        @_builtins.property
+        def kv_heads(self) -> Global___Span:
+            """By their numbers in the whole model, here and in pieces. If unset, all that this rank has."""
+
         def __init__(
             self,
             *,
@@ -90,10 +95,11 @@ class LinkRequest(_message.Message):
             key: _builtins.str = ...,
             kv_id: _builtins.str = ...,
             tokens: Global___Span | None = ...,
+            kv_heads: Global___Span | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["kv_heads", b"kv_heads", "tokens", b"tokens"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kv_id", b"kv_id", "move", b"move", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "kv_heads", b"kv_heads", "kv_id", b"kv_id", "move", b"move", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -143,20 +143,24 @@ class Command(_message.Message):
         SEQUENCE_FIELD_NUMBER: _builtins.int
         SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
         SOURCE_KEY_FIELD_NUMBER: _builtins.int
+        SOURCE_RANK_ADDRESSES_FIELD_NUMBER: _builtins.int
         source_address: _builtins.str
         source_key: _builtins.str
         @_builtins.property
         def sequence(self) -> Global___SequenceSpec: ...
+        @_builtins.property
+        def source_rank_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
         def __init__(
             self,
             *,
             sequence: Global___SequenceSpec | None = ...,
             source_address: _builtins.str = ...,
             source_key: _builtins.str = ...,
+            source_rank_addresses: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "source_address", b"source_address", "source_key", b"source_key"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "source_address", b"source_address", "source_key", b"source_key", "source_rank_addresses", b"source_rank_addresses"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -697,6 +701,7 @@ class WorkerInfo(_message.Message):
     WEIGHTS_ID_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     LONE_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    RANK_ADDRESSES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -719,6 +724,10 @@ class WorkerInfo(_message.Message):
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
 
+    @_builtins.property
+    def rank_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where its ranks after the first send KV from."""
+
     def __init__(
         self,
         *,
@@ -738,10 +747,11 @@ class WorkerInfo(_message.Message):
         weights_id: _builtins.str = ...,
         protocol_version: _builtins.int = ...,
         lone_step_seconds: _builtins.float = ...,
+        rank_addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "role", b"role", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

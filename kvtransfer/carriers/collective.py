@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kvengine.device import CPU
-from kvrelay.rpc import listening_socket
+from kvengine.process_groups import gloo_group, host_store, join_store, nccl_group
+from kvengine.ranks import Rank
 from kvrelay.v1 import transfer_pb2 as pb
 from kvtransfer.carriers.base import (
     CPU_SLOTS,
@@ -30,17 +31,9 @@ from kvtransfer.carriers.base import (
 )
 from kvtransfer.move import MoveError
 
-c10d: Any = dist  # Its stubs lack the classes that are built in C++.
-
 _SENDER, _RECEIVER = 0, 1
 _CONNECT_DEADLINE = timedelta(seconds=30)
 _PIECE_DEADLINE = timedelta(seconds=8)
-# By default torch ends the whole process when a communicator fails or hangs.
-_NCCL_ENVIRONMENT = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "30",
-}
 
 
 def why_no_nccl(local: Endpoint) -> str | None:
@@ -92,17 +85,10 @@ class _Channel:
             self._device.mark().synchronize()
 
     def _new_group(self, store: Any) -> Any:
+        rank = Rank(self._rank, 2)
         if self._transport == "gloo":
-            options = c10d.ProcessGroupGloo._Options()
-            options._devices = [c10d.ProcessGroupGloo.create_device(hostname=self._local.host)]
-            options._timeout, options._threads = _CONNECT_DEADLINE, 1
-            return c10d.ProcessGroupGloo(store, self._rank, 2, options)
-        os.environ.update(_NCCL_ENVIRONMENT)
-        options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = _CONNECT_DEADLINE
-        options.config.blocking = 0  # Otherwise a connection to a dead peer cannot be aborted.
-        with self._device.current():
-            return c10d.ProcessGroupNCCL(store, self._rank, 2, options)
+            return gloo_group(store, rank, self._local.host, _CONNECT_DEADLINE)
+        return nccl_group(store, rank, self._device, _CONNECT_DEADLINE, is_abortable=True)
 
 
 class CollectiveSender(Sender):
@@ -114,18 +100,11 @@ class CollectiveSender(Sender):
         # With a host id of its own, a process looks to NCCL like another machine.
         if is_nccl and opening.gpu == local.gpu and "NCCL_HOSTID" not in os.environ:
             raise MoveError("NCCL refuses two ranks on one GPU")
-        # Left to itself, the store would listen on every interface.
-        listener = listening_socket(local.host, 0, "--worker-host")
-        port = listener.getsockname()[1]
-        self._store = c10d.TCPStore(
-            local.host,
-            port,
-            is_master=True,
-            timeout=_CONNECT_DEADLINE,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
+        self._store = host_store(local.host, _CONNECT_DEADLINE)
+        self.slots, self.offer = (
+            self._channel.slots,
+            Offer(store_host=local.host, store_port=self._store.port),
         )
-        self.slots, self.offer = self._channel.slots, Offer(store_host=local.host, store_port=port)
 
     async def connect(self) -> None:
         await self._channel.connect(lambda: self._store)
@@ -146,7 +125,7 @@ class CollectiveReceiver(Receiver):
 
     async def connect(self) -> None:
         host, port = self._offer.store_host, self._offer.store_port
-        await self._channel.connect(lambda: c10d.TCPStore(host, port, timeout=_CONNECT_DEADLINE))
+        await self._channel.connect(lambda: join_store(host, port, _CONNECT_DEADLINE))
 
     async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
         data = self._channel.slots[header.slot, : header.size_bytes]

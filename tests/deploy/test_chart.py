@@ -58,6 +58,7 @@ def test_the_schema_has_every_setting():
         ({"decode.settings.port": 9000}, "port cannot be among the settings"),
         ({"settings.cluster-token": "secret"}, "use secrets.cluster"),
         ({"decode.settings.served-model-name": "other"}, "top-level settings"),
+        ({"decode.gpus": 2, "settings.tensor-parallel-size": 4}, "decode.gpus is 2, but"),
         ({"image.tag": ""}, "image.tag are required"),
         ({"model.name": ""}, "model.name is required"),
         ({"model.name": "org/model"}, "model.revision is required"),
@@ -75,7 +76,7 @@ def test_a_bad_value_is_named(values, complaint):
 def test_settings_reach_kvrelay_and_a_pools_own_win(monkeypatch):
     shared = {"max-queued-requests": 2_000_000, "deterministic": True, "gpu-memory-utilization": 0.85}
     objects = rendered(
-        REQUIRED | {"settings": shared, "decode": {"gpus": 1, "settings": {"deterministic": False}}}
+        REQUIRED | {"settings": shared, "decode": {"gpus": 4, "settings": {"deterministic": False}}}
     )
     for component, device, is_deterministic in (("prefill", "cpu", True), ("decode", "cuda", False)):
         for name, value in variables(objects, component).items():
@@ -84,6 +85,11 @@ def test_settings_reach_kvrelay_and_a_pools_own_win(monkeypatch):
         settings = Settings()
         assert (settings.max_queued_requests, settings.gpu_memory_utilization) == (2_000_000, 0.85)
         assert (settings.device, settings.deterministic) == (device, is_deterministic)
+    assert (
+        settings.width_of("decode")
+        == container(objects, "decode")["resources"]["limits"]["nvidia.com/gpu"]
+        == 4
+    )
 
 
 @pytest.mark.parametrize(

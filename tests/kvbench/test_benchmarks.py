@@ -8,18 +8,26 @@ from kvbench.gpu_check import Part, check
 from kvbench.kernels import _work
 from kvbench.shapes import model_folder
 from kvengine.models.spec import read_config, spec_of
+from kvengine.models.tensors import parameters
 from kvengine.plan import GREEDY, Chunk
 from tests.support.models import save_tiny_model
 from tests.support.processes import run
 
 
 @pytest.mark.parametrize(
-    ("shape", "parameters"),
-    [("llama-3-8b", 8_030_261_248), ("qwen3-8b", 8_190_735_360), ("smollm2-135m", 134_515_008)],
+    ("shape", "count"),
+    [
+        ("llama-3-8b", 8_030_261_248),
+        ("qwen3-8b", 8_190_735_360),
+        ("smollm2-135m", 134_515_008),
+        ("smollm2-360m", 361_821_120),
+        ("llama-3-70b", 70_553_706_496),
+        ("qwen3-30b-a3b", 30_532_122_624),
+    ],
 )
-def test_shapes_have_the_published_sizes(shape, parameters):
+def test_shapes_have_the_published_sizes(shape, count):
     with model_folder(shape) as folder:
-        assert spec_of(read_config(folder)).parameters == parameters
+        assert parameters(spec_of(read_config(folder))) == count
 
 
 def test_the_floor_counts_each_weight_and_the_context_once():

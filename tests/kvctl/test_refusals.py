@@ -90,6 +90,11 @@ def test_what_needs_a_gpu(tiny, flags, message):
     assert_refused(run("serve", tiny, *FREE_PORTS, *flags, env={"CUDA_VISIBLE_DEVICES": ""}), message)
 
 
+def test_a_width_that_does_not_divide_the_heads(tiny):
+    result = run("serve", tiny, *FREE_PORTS, "--decode-tensor-parallel-size", 3)
+    assert_refused(result, "size of 3 does not divide.*these would work: 1, 2, 6")
+
+
 def test_far_too_many_workers(tiny):
     assert_refused(
         run("serve", tiny, *FREE_PORTS, "--decode-workers", 10**5), "too little memory.*fewer workers"

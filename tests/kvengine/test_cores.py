@@ -13,6 +13,10 @@ def test_busy_workers_share_the_cores_and_idle_ones_lend_theirs():
             with second.busy(), third.busy():
                 assert first.available() == 4
             wait_until(lambda: first.available() == 12)
+        assert first.boost == 3
+        first.may_borrow = False
+        with first.busy():
+            assert (first.available(), first.boost) == (4, 1)
 
 
 def test_without_a_board_the_count_is_fixed():

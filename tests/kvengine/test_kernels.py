@@ -7,6 +7,7 @@ import torch
 
 from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import TorchBackend
+from kvengine.models.architectures import Experts
 from tests.support.kv import assert_copies_in_wire_order, run_in_chunks
 from tests.support.models import ARCHITECTURES, engine_for, random_prompt, save_tiny_model
 
@@ -30,6 +31,17 @@ def test_packing_loses_no_bit_of_any_finite_weight(dtype):
     patterns = np.random.default_rng(0).integers(0, 256, 70 * 100 * dtype.itemsize, np.uint8)
     weight = torch.from_numpy(patterns).view(dtype).view(70, 100).nan_to_num()
     assert np.array_equal(CpuBackend().matrix(weight, None).look_up(np.arange(70)), weight.float())
+
+
+def test_an_expert_that_no_token_chose_is_not_read_and_the_first_of_equals_wins():
+    torch.manual_seed(0)
+    experts, x = Experts(4, 2, 20, renormalise=True, layers=()), torch.randn(9, 33)
+    weights = [(torch.randn(40, 33), torch.randn(33, 20)) for _ in range(4)]
+    scores = torch.tensor([1.0, 2, -9, 1]).repeat(9, 1)
+    expected = TorchBackend().mixture(experts, weights).mix(x, scores)
+    weights[2:] = [tuple(one * torch.nan for one in pair) for pair in weights[2:]]
+    got = CpuBackend().mixture(experts, weights).mix(x.numpy(), scores.numpy())
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 
 
 def test_silu_is_accurate_at_the_extremes():
@@ -60,7 +72,7 @@ def test_kv_is_rounded_as_torch_rounds(tiny, name):
     assert torch.equal(first_layer(name), first_layer("float32").to(getattr(torch, name)))
 
 
-@pytest.mark.parametrize("architecture", ["llama2", "mistral", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama2", "mistral", "qwen3", "qwen3-moe"])
 def test_a_token_gets_the_same_bits_in_any_batch_chunk_or_block_size(tmp_path, architecture):
     folder = save_tiny_model(tmp_path, **ARCHITECTURES[architecture])
     prompts = [random_prompt(length) for length in (100, 1, 17, 60)]
@@ -72,7 +84,8 @@ def test_a_token_gets_the_same_bits_in_any_batch_chunk_or_block_size(tmp_path, a
         assert other_kv == kv
 
 
-def test_a_token_gets_the_same_bits_on_any_number_of_threads(tiny):
+def test_a_token_gets_the_same_bits_on_any_number_of_threads(tmp_path):
+    tiny = save_tiny_model(tmp_path, **ARCHITECTURES["qwen3-moe"])
     prompts = [random_prompt(100), random_prompt(31)]
     logits, kv = run_in_chunks(engine_for(tiny), prompts, 40)
     for threads in (2, 3, 7):

@@ -63,7 +63,7 @@ def test_what_cannot_fit_is_refused_with_the_numbers(tiny, settings, message):
         ({"num_key_value_heads": 0}, "must be a multiple of num_key_value_heads"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not"),
-        ({"intermediate_size": 64}, r"has shape \(72, 100\); the config says \(72, 64\)"),
+        ({"intermediate_size": 64}, r"has shape \(100, 72\); the config says \(64, 72\)"),
         ({"num_hidden_layers": 3}, "cannot read model.layers.2"),
     ],
 )

@@ -37,6 +37,28 @@ def test_it_learns_any_device_follows_a_slowdown_and_does_not_forget_prompts(tru
     assert_predicts(slower, 0.3)
 
 
+def test_borrowed_cores_do_not_raise_its_promise_but_can_correct_a_false_one():
+    rng, times = Random(0), StepTimes()
+    steps = [any_step(rng, 128) for _ in range(300)]
+    learn(times, CPU, steps, rng)
+    for speed_up, promised in ((1.5, 1), (8, 1 / 4)):
+        for work in steps:
+            times.observe(work, CPU.seconds(work) / speed_up, boost=2)
+        assert times.cost.seconds(steps[0]) == pytest.approx(promised * CPU.seconds(steps[0]), rel=0.3)
+
+
+@pytest.mark.parametrize(("noise", "most_margin"), [(0.02, 1.11), (0.12, 1.5)])
+def test_its_margin_keeps_nearly_all_steps_within_their_target(noise, most_margin):
+    rng, times, late = Random(0), StepTimes(), 0
+    learn(times, CPU, (any_step(rng, 128) for _ in range(300)), rng)
+    for work in (any_step(rng, 128) for _ in range(2000)):
+        seconds = CPU.seconds(work) * rng.lognormvariate(0, noise)
+        late += seconds > times.cost.seconds(work) * times.margin
+        times.observe(work, seconds)
+    assert late < 80
+    assert times.margin < most_margin
+
+
 @pytest.mark.parametrize("position", [0, 5000])
 def test_a_chunk_fills_the_time_that_it_is_given_and_no_more(position):
     assert 0.07 < CPU.chunk(position, CPU.tokens_within(0.08, position, 128)) <= 0.08

@@ -7,21 +7,23 @@ import asyncio
 import threading
 import time
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 
 import httpx
 
-from kvctl.worker_process import ROLES
+from kvbench.roles import ROLES
 from kvrelay import AsyncClient, SamplingParams
 from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvrelay.tracing import Tracing
 from kvtransfer.carriers.base import Endpoint
 from kvtransfer.transport import Transport
+from kvworker.follower import Follower
 from kvworker.worker import Worker
 from router.doors import Doors
 from router.router import Router
 from router.text import ModelText
-from tests.support.models import engine_for
+from tests.support.ranks import RankThread, engines_for
 
 BLOCK = 16
 
@@ -76,15 +78,29 @@ class Steps:
         return self._run(plan)
 
 
+def listen(engine, transport, settings):
+    network = Network(settings)
+    server, local = network.server(), Endpoint(engine.hardware.device, "127.0.0.1", network)
+    return server, TamperedTransport(server, local, transport), network.bind(server, "127.0.0.1", 0, "")
+
+
+async def follow(engine, choice, settings, transports, link):
+    server, transport, address = listen(engine, choice, settings)
+    transports.append(transport)
+    Follower(engine, transport, link)
+    await server.start()
+    try:
+        await link.greet(address)
+    finally:
+        await server.stop(None)
+        await transport.close()
+
+
 class Node:
-    def __init__(self, role, engine, transport, settings):
-        network = Network(settings)
-        self.engine, self.steps, self.server = engine, Steps(engine.runner), network.server()
-        self.transport = TamperedTransport(
-            self.server, Endpoint(engine.hardware.device, "127.0.0.1", network), transport
-        )
-        self.worker = Worker(engine, ROLES[role], self.server, self.transport, Tracing(role, None))
-        self.address = network.bind(self.server, "127.0.0.1", 0, "")
+    def __init__(self, role, engine, transport, settings, links):
+        self.engine, self.steps = engine, Steps(engine.runner)
+        self.server, self.transport, self.address = listen(engine, transport, settings)
+        self.worker = Worker(engine, ROLES[role], self.server, self.transport, Tracing(role, None), links)
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
 
     async def crash(self):
@@ -101,13 +117,16 @@ class Cluster:
         self.nodes, self.routers, self.doors = [], [], []
         self._folder, self._stack = folder, stack
 
-    async def add_worker(self, role, *, folder=None, overlap=False, transport="grpc", **settings):
-        node = Node(
-            role,
-            engine_for(folder or self._folder, **settings),
-            transport,
-            Settings(model="tiny", **settings),
-        )
+    async def add_worker(self, role, *, folder=None, overlap=False, transport="grpc", width=1, **settings):
+        first, *others = engines_for(folder or self._folder, width, **settings)
+        checked, transports, links = Settings(model="tiny", **settings), [], []
+        for engine in others:
+            rank = RankThread(partial(follow, engine, transport, checked, transports))
+            self._stack.push_async_callback(rank.stop)
+            links.append(rank.link)
+            await rank.link.greeting
+        node = Node(role, first, transport, checked, links)
+        node.follower_transports = transports
         node.engine.runner.overlaps |= overlap
         await node.server.start()
         self._stack.push_async_callback(node.transport.close)

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from kvengine.cores import Cores
 from kvengine.engine import build_engine
 from kvengine.hardware import Share
+from kvengine.ranks import SOLE
 from kvrelay.settings import Settings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,7 +47,22 @@ ARCHITECTURES = {
     "mistral": {"model_type": "mistral", "sliding_window": 21},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "rope_parameters": _YARN},
+    "mixtral": {
+        "model_type": "mixtral",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 21,
+    },
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 11,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 70,
+        "mlp_only_layers": [0],
+    },
 }
+# Among 2 or 4 ranks.
+DIVISIBLE = {"num_attention_heads": 8, "head_dim": 8}
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role not in ['system', 'user', 'assistant'] %}{{ raise_exception('unknown role') }}{% endif %}"
@@ -110,6 +126,6 @@ def random_prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(256), k=length)
 
 
-def engine_for(folder, *, threads=1, memory_bytes=4 << 30, **settings):
+def engine_for(folder, *, threads=1, memory_bytes=4 << 30, rank=SOLE, port=0, **settings):
     settings = Settings(model=str(folder), **{"num_kv_blocks": 64, "device": "cpu"} | settings)
-    return build_engine(settings, folder, Share(memory_bytes, Cores(threads)))
+    return build_engine(settings, folder, Share(memory_bytes, Cores(threads), rank=rank, meeting_port=port))

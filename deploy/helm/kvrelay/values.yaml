@@ -50,7 +50,7 @@ prefill:
   replicas: 1
   # Above 0, KEDA sizes the pool between `replicas` and this.
   maxReplicas: 0
-  # NVIDIA GPUs for each worker: 0 or 1.
+  # NVIDIA GPUs for each worker. With several, it is tensor-parallel over them all.
   gpus: 0
   # Extra workers that an upgrade may start. At 0, it stops a worker first, and so needs no spare GPU.
   maxSurge: 0

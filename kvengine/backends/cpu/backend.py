@@ -2,98 +2,45 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from kvengine.backends.cpu import attention, elementwise, kv_copy, kv_pages, matmul, sampling
+from kvengine.backends.base import ExpertWeights
+from kvengine.backends.cpu import attention, elementwise, kv_copy, kv_pages, sampling
 from kvengine.backends.cpu.jit import compiled
-from kvengine.backends.cpu.memory import Arena, lane_slots, lazy_zeros
+from kvengine.backends.cpu.memory import Arena, lane_slots, lazy_zeros, vectors
+from kvengine.backends.cpu.packed import Array, PackedMatrix, PackedMixture
 from kvengine.backends.cpu.simd import LANES
+from kvengine.backends.cpu.threads import Threads
 from kvengine.batch import Batch, Indices, slots_of
 from kvengine.cores import Cores
 from kvengine.device import CPU, Mark
+from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
 from kvengine.plan import Draw
 from kvrelay.blocks import KvRegion
-
-Array = NDArray[Any]
 
 _NO_NORMS = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 40
 
 
-def _vectors(count: int) -> int:
-    return -(-count // LANES)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-class _Threads:
-    """Keeps Numba's thread count at the worker's share of the cores."""
-
-    def __init__(self, cores: Cores) -> None:
-        self.cores, self.several, self.count = cores, cores.total > 1, 1
-
-    def update(self, *, force: bool = False) -> int:
-        if self.several and ((count := self.cores.available()) != self.count or force):
-            self.count = count
-            numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-        return self.count
-
-
-class PackedMatrix:
-    def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, arena: Arena, threads: _Threads
-    ) -> None:
-        self._outputs, inputs = weight.shape
-        panels = _vectors(self._outputs)
-        self._packed = arena.zeros((panels, inputs, LANES), weight.dtype)
-        if padding := panels * LANES - self._outputs:
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-        source, target = weight.view(panels, LANES, inputs), torch.from_numpy(self._packed).view(weight.dtype)
-        for first in range(0, panels, 64):  # In pieces that stay in the cache.
-            piece = source[first : first + 64, np.argsort(lane_slots(weight.dtype))]
-            target[first : first + 64] = piece.transpose(1, 2)
-        self._bias = np.zeros(panels * LANES, np.float32)
-        if bias is not None:
-            self._bias[: self._outputs] = bias.float().numpy()
-        self._threads = threads
-        self._multiply = compiled(matmul.multiply, threaded=threads.several, variant=_name(weight.dtype))
-        self._look_up = compiled(matmul.look_up, threaded=False, variant=_name(weight.dtype))
-
-    def multiply(self, x: Array) -> Array:
-        out = np.empty((len(x), len(self._bias)), np.float32)
-        self._multiply(x, self._packed, self._bias, out, self._threads.update())
-        return out if len(self._bias) == self._outputs else out[:, : self._outputs].copy()
-
-    def look_up(self, indices: Array) -> Array:
-        out = np.empty((len(indices), self._packed.shape[1]), np.float32)
-        self._look_up(indices, self._packed, out)
-        return out
-
-
 class PagedCache:
     def __init__(
-        self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int, threads: _Threads
+        self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int, threads: Threads
     ) -> None:
         self._spec, self._block_size, self._threads = spec, block_size, threads
         self.device, self.geometry = CPU, spec.kv_geometry(dtype)
-        self._pages_per_block = _vectors(block_size)
-        half_page = LANES * LANES * _vectors(spec.head_size)
+        self._pages_per_block = vectors(block_size)
+        half_page = LANES * LANES * vectors(spec.head_size)
         shape = (spec.layers, num_blocks * self._pages_per_block, spec.kv_heads, 2, half_page)
         self._kv = lazy_zeros(shape, dtype)
         self._slots = lane_slots(dtype)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._angles_of = compiled(kv_pages.rotary_angles, threaded=False)
-        self._store = compiled(kv_pages.rotate_and_store, threaded=threads.several, variant=_name(dtype))
-        self._attend = compiled(attention.attend, threaded=threads.several, variant=_name(dtype))
-        self._copy = compiled(kv_copy.copy_tokens, threaded=False, variant=_name(dtype))
+        self._store = compiled(kv_pages.rotate_and_store, threaded=threads.several, variant=dtype)
+        self._attend = compiled(attention.attend, threaded=threads.several, variant=dtype)
+        self._copy = compiled(kv_copy.copy_tokens, threaded=False, variant=dtype)
 
     def begin_step(self, batch: Batch) -> None:
         self._spans = batch.spans
@@ -149,7 +96,7 @@ class PagedCache:
 
 class CpuBackend:
     def __init__(self, cores: Cores | None = None) -> None:
-        self._threads = threads = _Threads(cores or Cores(1))
+        self._threads = threads = Threads(cores or Cores(1))
         self._arena = Arena()
         self._add_rms_norm = compiled(elementwise.add_rms_norm, threaded=threads.several)
         self._silu_multiply = compiled(elementwise.silu_multiply, threaded=threads.several)
@@ -164,14 +111,20 @@ class CpuBackend:
     def array(self, values: torch.Tensor) -> Array:
         return values.float().numpy().copy()
 
+    def view(self, values: torch.Tensor) -> Array:
+        return values.numpy()
+
     def indices(self, values: Indices) -> Array:
         return values
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
         return PackedMatrix(weight, bias, self._arena, self._threads)
 
+    def mixture(self, experts: Experts, weights: ExpertWeights) -> PackedMixture:
+        return PackedMixture(experts, weights, self._arena, self._threads, self.silu_multiply)
+
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
-        padded = _vectors(block_size) * _vectors(spec.head_size) * LANES * LANES
+        padded = vectors(block_size) * vectors(spec.head_size) * LANES * LANES
         return spec.layers * spec.kv_heads * 2 * padded * dtype.itemsize
 
     def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> PagedCache:

@@ -23,14 +23,15 @@ def helper(function: Function) -> Function:
 
 
 @cache
-def compiled(kernel: Function, *, threaded: bool, variant: str = "") -> Function:
+def compiled(kernel: Function, *, threaded: bool, variant: object = "") -> Function:
     """A kernel as machine code, kept on disk. `prange` loops use threads only if `threaded`.
 
     `variant` names the argument types where they can differ. Each gets cache files of its own,
     because processes that add different types to one Numba cache at once can corrupt it.
     """
     copy = FunctionType(kernel.__code__, kernel.__globals__)
-    copy.__qualname__ = f"{kernel.__name__}_{variant}_{int(threaded)}_{_SOURCE_DIGEST}"
+    types = str(variant).removeprefix("torch.")
+    copy.__qualname__ = f"{kernel.__name__}_{types}_{int(threaded)}_{_SOURCE_DIGEST}"
     return cast(Function, njit(cache=True, nogil=True, parallel=threaded, error_model="numpy")(copy))
 
 

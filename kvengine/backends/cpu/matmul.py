@@ -66,7 +66,7 @@ def multiply_tile(
 
 
 @helper
-def _multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: int) -> None:
+def multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: int) -> None:
     rows, depth = x.shape
     width = out.shape[1]
     bands = -(-rows // max(_MIN_BAND_ROWS, _BAND_FLOATS // depth))
@@ -92,7 +92,7 @@ def multiply(x: Any, packed: Any, bias: Any, out: Any, parts: int) -> None:
     """`out[rows, panels * 16] = x @ weights.T + bias`."""
     for part in prange(parts):
         first, end = share(len(packed), int(part), parts)
-        _multiply_panels(x, packed, bias, out, first, end)
+        multiply_panels(x, packed, bias, out, first, end)
 
 
 def look_up(indices: Any, packed: Any, out: Any) -> None:

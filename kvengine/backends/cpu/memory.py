@@ -17,6 +17,10 @@ _SLAB_BYTES = 256 << 20
 _CACHE_LINE = 64
 
 
+def vectors(count: int) -> int:
+    return -(-count // LANES)
+
+
 def lane_slots(dtype: torch.dtype) -> NDArray[np.int64]:
     return np.array(BFLOAT16_LANE_SLOTS if dtype == torch.bfloat16 else range(LANES), np.int64)
 

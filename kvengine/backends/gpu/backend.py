@@ -5,10 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from kvengine.backends.base import ExpertWeights
 from kvengine.backends.gpu import elementwise, matmul, sampling
 from kvengine.backends.gpu.cache import PagedCache
 from kvengine.backends.gpu.launch import INTERPRETED, launch
+from kvengine.backends.gpu.mixture import TritonMixture
 from kvengine.device import Device
+from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
 
 
@@ -68,6 +71,12 @@ class TritonBackend:
         return (
             InvariantMatrix(weight, bias, self.device) if self._deterministic else CublasMatrix(weight, bias)
         )
+
+    def view(self, values: Tensor) -> Tensor:
+        return values
+
+    def mixture(self, experts: Experts, weights: ExpertWeights) -> TritonMixture:
+        return TritonMixture(experts, weights, self.device, self.dtype, self.silu_multiply)
 
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
         return spec.kv_geometry(dtype).token_bytes * block_size

@@ -52,6 +52,10 @@ def ours():
     return found
 
 
+def groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
 @pytest.fixture(scope="module")
 def cluster():
     cluster = Cluster(
@@ -173,6 +177,17 @@ def test_a_worker_that_waits_for_a_node_holds_up_no_rollout_and_routers_keep_the
     assert [(one["node"], one["pid"] == router["pid"]) for one in members("router")] == [
         (router["node"], False)
     ]
+
+
+def test_a_wide_worker_has_a_placement_group_with_a_gpu_for_each_rank(streams):
+    up(max_num_seqs=8, max_queued_requests=99, prefill_tensor_parallel_size=2)
+    [group], first = groups(), psutil.Process(members("prefill")[0]["pid"])
+    assert group["bundles"][0]["GPU"] == 2
+    assert [one.environ()["CUDA_VISIBLE_DEVICES"].count(",") for one in (first, *first.children())] == [1, 1]
+    with Client(ADDRESS) as client:
+        assert len(tokens(client, *STREAMS[0])) == len(streams[STREAMS[0]])
+    up(max_num_seqs=8, max_queued_requests=99)
+    assert not groups()
 
 
 def test_down_lets_a_stream_finish_and_leaves_no_process(cluster, streams):

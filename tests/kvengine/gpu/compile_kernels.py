@@ -15,9 +15,12 @@ from triton.backends.compiler import GPUTarget
 from kvbench.shapes import model_folder
 from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.device import Device
+from kvengine.group import Group
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import read_config, spec_of
+from kvengine.models.tensors import layouts
 from kvengine.plan import Chunk, Draw, Steer
+from kvengine.ranks import Rank
 from kvengine.runners.device import DeviceRunner
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
@@ -25,7 +28,7 @@ from kvengine.steering import Steering
 from kvrelay.blocks import KvRegion
 
 
-def main(shape, capability, shared_kib):
+def main(shape, width, capability, shared_kib):
     target, compiled, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -41,16 +44,26 @@ def main(shape, capability, shared_kib):
     torch.nn.functional.linear = lambda x, weight, bias: x.new_empty(len(x), len(weight))
     with model_folder(shape) as folder:
         spec = replace(spec_of(read_config(folder)), layers=2)
-    device, shapes = Device("cpu"), spec.tensor_shapes()
+    device, tensors, group = Device("cpu"), layouts(spec), Group()
+    group.rank = rank = Rank(0, int(width))
+    group.gather = lambda own: own.expand(rank.width, *own.shape).clone()
     device.processors, device.capture = 132, lambda work: work() or work
     device.shared_bytes = int(shared_kib) << 10
-    torch.cat = lambda parts: parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
-    weights = SimpleNamespace(read=lambda name: torch.empty(shapes[name], dtype=torch.bfloat16))
+
+    def shaped(like, axis, length):
+        # Nothing writes it, so it takes no memory.
+        return torch.empty(*like[:axis], length, *like[axis + 1 :], dtype=torch.bfloat16)
+
+    def read(name):
+        return shaped(tensors[name].shape, tensors[name].axis, len(tensors[name].span(rank)))
+
+    torch.cat = lambda parts, axis=0: shaped(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    weights = SimpleNamespace(read=read)
 
     for deterministic in (False, True):
         serving, backend = False, TritonBackend(device, torch.bfloat16, deterministic=deterministic)
         runner = DeviceRunner(
-            backend, Decoder(spec, weights, backend), torch.bfloat16, Limits(16, 64, 256, 2048)
+            backend, Decoder(spec, weights, backend, group), torch.bfloat16, Limits(16, 64, 256, 2048)
         )
         runner.warm_up()
         serving, draws = True, (Draw(1, 0, 1, 0, 0),)
@@ -63,7 +76,7 @@ def main(shape, capability, shared_kib):
             runner._sampled.zero_()
         for region in (
             runner.cache.geometry.whole(range(32)),
-            KvRegion(range(1, 2), range(1, 3), range(3, 8)),
+            KvRegion(range(1, 2), range(1, 2), range(3, 8)),
         ):
             data = torch.empty(runner.cache.geometry.wire_bytes(region), dtype=torch.uint8)
             runner.cache.gather([1, 2], region, data)

@@ -28,7 +28,7 @@ def test_buckets_reach_the_limit_and_pad_little():
 
 
 @pytest.mark.usefixtures("poisoned_outputs")
-@pytest.mark.parametrize("architecture", ["biased-llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["biased-llama", "qwen2", "qwen3-moe"])
 def test_logits_match_the_oracle(tmp_path, architecture):
     folder, prompts = (
         save_tiny_model(tmp_path, **ARCHITECTURES[architecture]),

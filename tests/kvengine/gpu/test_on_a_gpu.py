@@ -10,8 +10,20 @@ from kvengine.device import Device
 from kvengine.plan import Chunk, Draw, Steer
 from kvengine.sampling import Sampling
 from kvengine.steering import Steering
+from tests.support.cluster import seeded
 from tests.support.kv import run_in_chunks
-from tests.support.models import HAS_GPU, TRITON, engine_for, random_prompt, save_tiny_model
+from tests.support.models import (
+    ARCHITECTURES,
+    DIVISIBLE,
+    HAS_GPU,
+    TRITON,
+    engine_for,
+    load_reference,
+    random_prompt,
+    reference_greedy,
+    save_tiny_model,
+)
+from tests.support.processes import serving
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
@@ -75,3 +87,31 @@ def test_a_launch_never_waits_for_the_device(folder):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(step().tokens[0]) for step in steps] == [1, 1]
+
+
+def test_experts_wait_for_nothing_and_give_the_same_bits_in_any_batch(tmp_path):
+    shape = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 16, "mlp_only_layers": []}
+    folder = save_tiny_model(tmp_path, spread=0.03, **ARCHITECTURES["qwen3-moe"] | shape)
+    engine, prompts = (
+        engine_for(folder, deterministic=True, **SETTINGS),
+        [random_prompt(200), random_prompt(90)],
+    )
+    alone = run_in_chunks(engine, prompts[:1], 1)[0]
+    assert all(np.array_equal(run_in_chunks(engine, prompts, most)[0], alone) for most in (7, 400))
+    engine.runner._graphs.clear()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step = engine.runner.launch([Chunk("a", 0, [1], [0], (Draw(1, 0, 1, 0, 0.5),))])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(step().tokens[0]) == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_worker_on_two_gpus_gives_the_tokens_of_transformers(tmp_path):
+    folder, prompt = save_tiny_model(tmp_path, **ARCHITECTURES["mixtral"] | DIVISIBLE), random_prompt(70)
+    flags = ["--device", "cuda", "--dtype", "float32", "--num-kv-blocks", 64, "--max-num-seqs", 4]
+    with serving(folder, *flags, "--decode-tensor-parallel-size", 2) as server:
+        got = server.client.generate(prompt, seeded(30, temperature=0)).token_ids
+        assert server.client.status()["workers"][0]["tokens_generated"] == 1
+    assert got == reference_greedy(load_reference(folder), prompt, 30)

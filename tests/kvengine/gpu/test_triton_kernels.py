@@ -11,6 +11,7 @@ from kvengine.backends.gpu.cache import StepInputs
 from kvengine.backends.oracle import TorchBackend
 from kvengine.batch import Batch
 from kvengine.device import Device
+from kvengine.models.architectures import Experts
 from kvengine.models.spec import read_config, spec_of
 from kvengine.plan import Chunk, Draw
 from tests.support.kv import assert_copies_in_wire_order, read_kv, write_kv
@@ -65,6 +66,25 @@ def test_the_invariant_product(dtype, rows, outputs, inputs):
         assert_close(whole, ORACLE.matrix(weight, bias).multiply(x.float()), dtype)
     row = rows // 2 if HAS_GPU else 0  # The interpreter's products depend on a row's place in its tile.
     assert torch.equal(matrix.multiply(*moved(x[row : row + 1])), whole[row : row + 1])
+
+
+@poisoned
+@each_dtype
+@pytest.mark.parametrize(
+    ("tokens", "total", "chosen", "renormalise"), [(1, 11, 3, False), (9, 1, 1, True), (90, 3, 2, True)]
+)
+def test_a_mixture_of_experts(monkeypatch, dtype, tokens, total, chosen, renormalise):
+    monkeypatch.setattr("kvengine.backends.gpu.mixture._RUN", 64)
+    experts, x = Experts(total, chosen, 20, renormalise, ()), random(tokens, 70, dtype=dtype)
+    weights = list(
+        zip(random(total, 40, 70, dtype=dtype) / 8, random(total, 70, 20, dtype=dtype) / 5, strict=True)
+    )
+    scores = random(tokens, total, dtype=dtype).round()  # With ties.
+    expected = ORACLE.mixture(experts, weights).mix(x.float(), scores.float())
+    mixture = TritonBackend(DEVICE, dtype, deterministic=False).mixture(experts, weights)
+    # As in a graph, where the padding after the tokens may hold anything.
+    padded = (torch.cat([one, torch.full_like(one[:1], torch.nan)]) for one in (x, scores))
+    assert_close(mixture.mix(*moved(*padded))[:-1], expected, dtype)
 
 
 def shaped(tiny, heads, kv_heads, head_size, window=None, layers=1):

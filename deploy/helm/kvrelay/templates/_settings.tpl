@@ -8,6 +8,7 @@
 {{- /* Not `auto`, under which a worker that cannot see its GPU would serve from the CPU. */}}
 {{- $has := include "kvrelay.resources" $own | contains "nvidia.com/" }}
 {{- $_ := set $settings "device" (ternary "cuda" "cpu" $has) }}
+{{- if gt (int $own.gpus) 1 }}{{ $_ := set $settings "tensor-parallel-size" $own.gpus }}{{ end }}
 {{- end }}
 {{- range list $.Values.settings $own.settings }}
 {{- range $name, $value := . }}

@@ -1,0 +1,37 @@
+"""What a router's or worker's process is started with."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kvrelay.settings import Settings
+
+
+class Launch(BaseModel):
+    settings: Settings
+    folder: Path
+    answers: bool = False  # Whether a router answers each list of workers with its links and the demand.
+    # The rest is for each rank of a worker.
+    memory_bytes: int = 0
+    cores: int = 1
+    board_descriptor: int | None = None  # Set if all the ranks share those cores.
+    ranks: int = 1  # Of all the workers on this machine.
+    index: int = 0  # Of the worker's first rank among them.
+
+    @classmethod
+    def alone(cls, role: str, settings: Settings, folder: Path, memory_bytes: int, cores: int) -> "Launch":
+        """For a worker that has all of that to itself."""
+        width = settings.width_of(role)
+        cores = settings.threads_per_worker or max(1, cores // width)
+        return cls(
+            settings=settings, folder=folder, memory_bytes=memory_bytes // width, cores=cores, ranks=width
+        )
+
+    @property
+    def own_cores(self) -> int:
+        return self.cores if self.board_descriptor is None else max(1, self.cores // self.ranks)
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        """Those that the process must inherit."""
+        return () if self.board_descriptor is None else (self.board_descriptor,)

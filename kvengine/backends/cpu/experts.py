@@ -1,0 +1,63 @@
+"""A mixture of experts. A *pair* is a token and one of its experts; pairs are sorted by expert.
+
+A token's result is the same bits in any batch: its products are, and it adds them best expert first.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from kvengine.backends.cpu.jit import share
+from kvengine.backends.cpu.matmul import multiply_panels
+
+
+def route(scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any, starts: Any) -> None:
+    """Fills `weights` and `places`, `[token, choice]`, each pair's token and each expert's first pair."""
+    rows, chosen = weights.shape
+    total = scores.shape[1]
+    odds = np.empty(total, np.float64)
+    for row in range(rows):
+        peak, everyone, taken = scores[row, 0], 0.0, 0.0
+        for expert in range(total):
+            peak = max(peak, scores[row, expert])
+        for expert in range(total):
+            odds[expert] = np.exp(np.float64(scores[row, expert] - peak))
+            everyone += odds[expert]
+        for choice in range(chosen):
+            best = 0
+            for expert in range(total):
+                if odds[expert] > odds[best]:
+                    best = expert
+            weights[row, choice], places[row, choice] = odds[best], best
+            taken += odds[best]
+            odds[best] = -1
+            starts[best] += 1
+        for choice in range(chosen):
+            weights[row, choice] /= taken if renormalise else everyone
+    for expert in range(total):
+        starts[expert + 1] += starts[expert]
+    for row in range(rows):  # Each expert's end is counted down to its start.
+        for choice in range(chosen):
+            starts[places[row, choice]] -= 1
+            places[row, choice] = starts[places[row, choice]]
+            tokens[places[row, choice]] = row
+
+
+def multiply_groups(x: Any, packed: Any, zeros: Any, starts: Any, out: Any, parts: int) -> None:
+    """Multiplies each expert's pairs by its matrix. It reads no expert that has none."""
+    for part in prange(parts):
+        first, end = share(packed.shape[1], int(part), parts)
+        for expert in range(len(packed)):
+            start, stop = starts[expert], starts[expert + 1]
+            if start < stop:
+                multiply_panels(x[start:stop], packed[expert], zeros, out[start:stop], first, end)
+
+
+def combine(results: Any, weights: Any, places: Any, out: Any) -> None:
+    for row in range(len(out)):
+        total = out[row]
+        for choice in range(weights.shape[1]):
+            result, weight = results[places[row, choice]], weights[row, choice]
+            for i in range(len(total)):
+                total[i] += weight * result[i]

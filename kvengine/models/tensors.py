@@ -1,0 +1,84 @@
+"""The tensors that a checkpoint must hold, and which part of each a rank takes."""
+
+import math
+from typing import NamedTuple
+
+from kvengine.models.architectures import MLP
+from kvengine.models.spec import ModelSpec
+from kvengine.ranks import SOLE, Rank
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Layout(NamedTuple):
+    """A tensor is cut along `axis` into near-equal `units`, the same at any width. Ranks take whole units."""
+
+    shape: tuple[int, ...]
+    units: int = 1
+    axis: int = 0
+
+    def edge(self, unit: int) -> int:
+        return self.shape[self.axis] * unit // self.units
+
+    def span(self, rank: Rank) -> range:
+        units = rank.part(self.units)
+        return range(self.edge(units.start), self.edge(units.stop))
+
+    def size(self, rank: Rank = SOLE) -> int:
+        return math.prod(self.shape) // self.shape[self.axis] * len(self.span(rank))
+
+
+def vocabulary_layout(spec: ModelSpec) -> Layout:
+    return Layout((spec.vocab_size, spec.hidden_size), spec.heads)
+
+
+def layouts(spec: ModelSpec) -> dict[str, Layout]:
+    found = {EMBEDDING: vocabulary_layout(spec), "model.norm.weight": Layout((spec.hidden_size,))}
+    if not spec.tied_embeddings:
+        found["lm_head.weight"] = vocabulary_layout(spec)
+    for index in range(spec.layers):
+        found |= {f"model.layers.{index}.{name}": one for name, one in _layer(spec, index).items()}
+    return found
+
+
+def parameters(spec: ModelSpec, rank: Rank = SOLE) -> int:
+    return sum(layout.size(rank) for layout in layouts(spec).values())
+
+
+def parameters_read(spec: ModelSpec, tokens: int = 1) -> int:
+    """By a step of that many tokens, if they choose experts at random."""
+    # A step only looks rows up in the embedding, unless that is also the head.
+    unread = 0 if spec.tied_embeddings else vocabulary_layout(spec).size()
+    if experts := spec.experts:
+        idle = experts.total * (1 - experts.chosen / experts.total) ** tokens
+        unread += round(idle * len(experts.layers) * 3 * experts.size * spec.hidden_size)
+    return parameters(spec) - unread
+
+
+def _layer(spec: ModelSpec, index: int) -> dict[str, Layout]:
+    hidden, heads = spec.hidden_size, spec.heads
+    queries, keys = heads * spec.head_size, spec.kv_heads * spec.head_size
+
+    def mlp(size: int) -> list[Layout]:
+        return [Layout((size, hidden), heads)] * 2 + [Layout((hidden, size), heads, axis=1)]
+
+    projections = {
+        "self_attn.q_proj": Layout((queries, hidden), heads),
+        "self_attn.k_proj": Layout((keys, hidden), spec.kv_heads),
+        "self_attn.v_proj": Layout((keys, hidden), spec.kv_heads),
+        "self_attn.o_proj": Layout((hidden, queries), heads, axis=1),
+    }
+    if experts := spec.experts_in(index):
+        projections[experts.router] = Layout((experts.total, hidden))
+        for expert in range(experts.total):
+            projections.update(zip(experts.names(expert), mlp(experts.size), strict=True))
+    else:
+        projections.update(zip(MLP, mlp(spec.mlp_size), strict=True))
+    found = {f"{name}.weight": layout for name, layout in projections.items()}
+    for name in projections.keys() & spec.biased:
+        shape, units, axis = projections[name]
+        found[f"{name}.bias"] = Layout(shape[:1], 1 if axis else units)
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if spec.head_norms:
+        norms |= {"self_attn.q_norm": spec.head_size, "self_attn.k_norm": spec.head_size}
+    return found | {f"{name}.weight": Layout((size,)) for name, size in norms.items()}

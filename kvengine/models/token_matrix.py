@@ -1,0 +1,42 @@
+"""The embedding or the output head: a row for each token, of which each rank keeps a run."""
+
+from typing import Generic
+
+import torch
+from torch.nn import functional
+
+from kvengine.backends.base import Array, Backend, Matrix
+from kvengine.group import Group
+from kvengine.models.spec import ModelSpec
+from kvengine.models.tensors import vocabulary_layout
+from kvengine.ranks import ranks_of
+
+
+class TokenMatrix(Generic[Array]):
+    def __init__(self, spec: ModelSpec, weight: torch.Tensor, ops: Backend[Array], group: Group) -> None:
+        self._ops: Backend[Array] = ops
+        self._group, self._runs = (
+            group,
+            [vocabulary_layout(spec).span(one) for one in ranks_of(group.rank.width)],
+        )
+        # Ranks can exchange only tensors of one size.
+        if padding := max(map(len, self._runs)) - len(weight):
+            weight = functional.pad(weight, (0, 0, 0, padding))
+        self._own: Matrix[Array] = ops.matrix(weight, None)
+
+    def look_up(self, token_ids: Array) -> Array:
+        if len(self._runs) == 1:
+            return self._own.look_up(token_ids)
+        ids, own = torch.as_tensor(token_ids), self._runs[self._group.rank.number]
+        guesses = self._own.look_up(self._ops.view((ids - own.start).clamp(0, len(own) - 1)))
+        rows, *others = self._group.gather(torch.as_tensor(guesses))
+        for run, theirs in zip(self._runs[1:], others, strict=True):
+            rows = torch.where(ids[:, None] >= run.start, theirs, rows)
+        return self._ops.view(rows)
+
+    def multiply(self, x: Array) -> Array:
+        own = self._own.multiply(x)
+        if len(self._runs) == 1:
+            return own
+        parts = self._group.gather(torch.as_tensor(own))
+        return self._ops.view(torch.cat([parts[i, :, : len(run)] for i, run in enumerate(self._runs)], 1))

@@ -1,0 +1,77 @@
+"""A wide worker's rank after the first. It only runs the first one's steps, on its own heads."""
+
+import asyncio
+from collections.abc import Awaitable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from kvengine.engine import Engine
+from kvengine.plan import Plan
+from kvengine.swap import Copy
+from kvrelay.blocks import KvRegion
+from kvtransfer.move import IncomingMove, MoveError, Want, WithdrawnError
+from kvtransfer.transport import Transport
+from kvworker.kv_port import KvPort
+from kvworker.rank_link import RankLink
+from kvworker.state import Pull
+from kvworker.swapper import Swapper
+
+
+class Follower:
+    def __init__(self, engine: Engine, transport: Transport, link: RankLink) -> None:
+        self._runner, self._link, self._launcher = engine.runner, link, ThreadPoolExecutor(1, "step")
+        self._port, self._swapper = KvPort(engine, transport, self), Swapper(engine)
+        self._fetches: dict[str, asyncio.Task[int]] = {}
+        self.failure: Future[None] = Future()  # After one, its pool is no longer like the others'.
+        link.handler = self
+
+    def launch(self, plan: Plan) -> None:
+        self._launcher.submit(self._runner.launch, plan).add_done_callback(self._check)
+
+    def swap(self, copies: list[Copy]) -> None:
+        try:
+            self._swapper.make(copies)
+        except Exception as error:
+            self._fail(error)
+
+    def fetch(self, pull: Pull, blocks: list[int]) -> Awaitable[int]:
+        task = self._fetches[pull.key] = asyncio.create_task(self._fetch(pull, blocks))
+        return task
+
+    def stop_fetching(self, key: str) -> None:
+        if task := self._fetches.pop(key, None):
+            task.cancel()
+
+    def stored(self, want: Want, beyond: int) -> Awaitable[tuple[int, list[int]]]:
+        return self._link.ask("stored", want, beyond)
+
+    def confirm_read(self, want: Want, size: int) -> Awaitable[None]:
+        return self._link.ask("confirm_read", want, size)
+
+    async def _fetch(self, pull: Pull, blocks: list[int]) -> int:
+        move = IncomingMove(self._runner.cache.geometry, pull.want.tokens)
+
+        def accept(region: KvRegion, size: int) -> list[int]:
+            if pull.key not in self._fetches:  # A cancellation takes effect only later.
+                raise WithdrawnError(f"{pull.key} was released")
+            move.accept(region, size)
+            return blocks
+
+        try:
+            size = await self._port.fetch(pull, accept)
+            move.end_of_stream()
+        except MoveError:
+            raise
+        except Exception as error:  # It might not survive being pickled.
+            raise MoveError(repr(error)) from error
+        finally:
+            self._fetches.pop(pull.key, None)
+        return size
+
+    def _check(self, step: Future[Any]) -> None:
+        if error := step.exception():
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_exception(error)

@@ -1,0 +1,44 @@
+"""A wide worker whose ranks are threads of the test, with real Gloo, links and gRPC between them."""
+
+import asyncio
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from kvengine.group import open_meeting
+from kvengine.ranks import ranks_of
+from kvworker.rank_link import RankLink
+from tests.support.models import engine_for
+
+
+def on_each(work, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(work, items))
+
+
+def engines_for(folder, width, **settings):
+    if width == 1:
+        return [engine_for(folder, **settings)]
+    meeting = open_meeting()
+    return on_each(lambda rank: engine_for(folder, rank=rank, port=meeting.port, **settings), ranks_of(width))
+
+
+class RankThread:
+    """An event loop for a rank after the first, since the first one's blocks while it calibrates."""
+
+    def __init__(self, follow):
+        """`follow(link)` is a coroutine that greets."""
+        self._ends = near, far = multiprocessing.Pipe()
+        self.link, self._started = RankLink(near, print), asyncio.get_running_loop().create_future()
+        started = partial(asyncio.get_running_loop().call_soon_threadsafe, self._started.set_result)
+
+        async def run():
+            started((asyncio.get_running_loop(), asyncio.current_task()))
+            await follow(RankLink(far, print))
+
+        self._ended = asyncio.wrap_future(ThreadPoolExecutor(1).submit(asyncio.run, run()))
+
+    async def stop(self):
+        loop, task = await self._started
+        loop.call_soon_threadsafe(task.cancel)
+        await asyncio.wait([self._ended])
