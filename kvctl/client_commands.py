@@ -48,6 +48,7 @@ _STATUS_COLUMNS = {
     "State": "{state}",
     "PID": "{pid}",
     "Device": "{device}",
+    "Ranks": "{tensor_parallel_size}",
     "Running": "{running}",
     "Waiting": "{waiting}",
     "Blocks": "{kv_blocks_used}/{kv_blocks_total}",

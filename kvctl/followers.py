@@ -32,7 +32,8 @@ class Followers:
                     [sys.executable, "-P", "-m", "kvctl.follower_process", str(far.fileno())],
                     stdin=subprocess.DEVNULL,
                     pass_fds=(far.fileno(), *launch.descriptors),
-                    start_new_session=True,  # Ctrl-C is for the first rank.
+                    # Ctrl-C is for the first rank. And should that die, the system ends a stopped group.
+                    process_group=0,
                 )
             self._processes.append(process)
             near.send((role, launch, rank, self.meeting_port))

@@ -45,7 +45,7 @@ def serve(settings: Settings) -> None:
     )
     folder = locate_model(settings)
     roles = [str(pool) for pool in POOLS for _ in range(settings.workers_in(pool))]
-    ranks = sum(map(settings.width_of, roles))
+    ranks = sum(settings.workers_in(pool) * settings.width_of(pool) for pool in POOLS)
     memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // ranks
     if memory_bytes < HOST_RUNTIME_BYTES:  # Starting them just to hear so could exhaust the machine.
         raise StartupError(

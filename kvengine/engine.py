@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +29,8 @@ from kvengine.steering import Steering
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
 from kvrelay.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ def checked_spec(folder: Path, hardware: Hardware, width: int) -> ModelSpec:
 def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
     """All the ranks of a worker must call it at the same time."""
     hardware = choose_hardware(settings, share)
+    if hardware.gpus and hardware.sharers > 1 and share.rank.width > 1:
+        log.warning(
+            "%d ranks share this GPU; a wide worker is very slow unless each has its own", hardware.sharers
+        )
     try:
         with hardware.device.current():
             return _build(settings, folder, share, hardware)

@@ -47,7 +47,8 @@ def gloo_group(store: Any, rank: Rank, host: str, timeout: timedelta) -> Any:
 
 def nccl_group(store: Any, rank: Rank, device: Device, timeout: timedelta, *, is_abortable: bool) -> Any:
     os.environ.update(_NCCL_ENVIRONMENT)
-    options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    # Links come and go, and torch reuses its streams. So a step's must be from the other pool of them.
+    options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=is_abortable)
     options._timeout, options.config.blocking = timeout, int(not is_abortable)
     with device.current():
         return c10d.ProcessGroupNCCL(store, *rank, options)

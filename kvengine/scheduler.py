@@ -291,7 +291,10 @@ class Scheduler:
                 self.pool.cost(self._blocks_to_admit(head), self._cached_prefix(head))
                 - self._admission_budget
             )
-            if head.alone or not 0 < short <= sum(len(one.blocks) + 1 for one in batch):
+            # The oldest keeps its place, or interactive load could starve batch work for good.
+            lacks_place = self.active >= self.limits.max_sequences
+            is_futile = short > sum(len(one.blocks) + 1 for one in batch) or (lacks_place and len(batch) == 1)
+            if head.alone or is_futile or not (short > 0 or lacks_place):
                 break
             if self._in_flight:
                 return False

@@ -31,7 +31,7 @@ class Budget:
     pool_share: float  # Of what weights and runtime leave.
     name: str
     ways_out: str
-    is_per_device: bool = False  # Whether more ranks bring more memory.
+    unshared: int = 0  # What a rank would have on a GPU of its own.
 
     @classmethod
     def of_host(cls, share: int) -> "Budget":
@@ -42,9 +42,8 @@ class Budget:
     def of_gpu(cls, total: int, utilization: float, sharers: int) -> "Budget":
         name = f"GPU memory ({mib(total)} x {utilization} for {sharers} worker(s))"
         ways_out = "raise --gpu-memory-utilization, or use fewer workers per GPU or a smaller model"
-        return cls(
-            int(total * utilization) // sharers, _GPU_RUNTIME_BYTES, 1, name, ways_out, is_per_device=True
-        )
+        size = int(total * utilization)
+        return cls(size // sharers, _GPU_RUNTIME_BYTES, 1, name, ways_out, unshared=size)
 
     def pool_blocks(self, settings: Settings, needs: Mapping[int, Needs], width: int, step_bytes: int) -> int:
         """`needs` is by width, for those that the model allows."""
@@ -54,18 +53,20 @@ class Budget:
         if least * block_bytes > room:
             flag = "--num-kv-blocks" if settings.num_kv_blocks else "--max-model-len"
             way_out = f"lower {flag}" if room > block_bytes else self.ways_out
-            fitting = [
-                w for w, one in needs.items() if one.weights + least * one.block <= self.size - running
-            ]
-            if self.is_per_device:
-                wider = f"--tensor-parallel-size {min(fitting)} is the smallest that fits" if fitting else ""
-                way_out = f"{wider or 'no --tensor-parallel-size fits'}; or {way_out}"
+            if self.unshared:
+                way_out = f"{_smallest_width(needs, least, self.unshared - running)}; or {way_out}"
             raise StartupError(
                 f"too little memory: {'a worker' if width == 1 else 'each rank'} needs {mib(weight_bytes)} "
                 f"for weights, {mib(least * block_bytes)} for {least} KV block(s) and {mib(running)} to run, "
                 f"but its share of {self.name} is {mib(self.size)}; {way_out}"
             )
         return settings.num_kv_blocks or max(least, int(room * self.pool_share) // block_bytes)
+
+
+def _smallest_width(needs: Mapping[int, Needs], blocks: int, room: int) -> str:
+    if fitting := [width for width, one in needs.items() if one.weights + blocks * one.block <= room]:
+        return f"--tensor-parallel-size {min(fitting)} is the smallest that fits, if no two ranks share a GPU"
+    return "no --tensor-parallel-size fits"
 
 
 def context_limit(settings: Settings, max_positions: int, pool_tokens: int) -> int:

@@ -20,7 +20,13 @@ def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark."""
     with explained(f"cannot read {path}"):
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        try:
+            return data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise StartupError(
+                f"{path}, line {line}: this is not UTF-8 text; save the file as that"
+            ) from None
 
 
 def read_pem(path: Path) -> bytes:

@@ -15,7 +15,7 @@ _EFFICIENT = 3
 # Variances of logarithms: of a step's time, of each step's drift, and of what is not known.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15**2, 0.04**2, 0.02**2
 _FIRST_DOUBT, _MOST_DOUBT = 2.0**2, 0.5**2
-_MOST_SLOWDOWN = 2
+_MOST_SLOWDOWN, _MOSTLY = 2, 0.75
 _SURPRISE = 2.5**2  # An error of this many times the noise is taken for a change of speed.
 
 
@@ -106,7 +106,8 @@ class StepTimes:
         if seconds < expected <= seconds * boost:
             return
         seconds *= boost if seconds < expected else 1
-        self._shortest = min(self._shortest, seconds)
+        is_mostly_fixed = self.cost.step > _MOSTLY * expected
+        self._shortest = seconds if is_mostly_fixed else min(self._shortest, seconds)
         has_overrun = seconds > expected * self.margin
         margin = self.margin * math.exp(_MARGIN_PACE * (has_overrun - 1 / _OVERRUNS))
         self.margin = max(_LEAST_MARGIN, min(margin, _MOST_MARGIN))
@@ -125,7 +126,7 @@ class StepTimes:
         fixed, *others = (
             cost * math.exp(_within_one(gain * error)) for cost, gain in zip(self.cost, gains, strict=True)
         )
-        # Steps of one size cannot tell the fixed cost from the rest, but the shortest step bounds it.
+        # Steps of one size cannot tell the fixed cost from the rest, but the last short one bounds it.
         self.cost = StepCost(min(fixed, _MOST_SLOWDOWN * self._shortest), *others)
 
 

@@ -1,6 +1,7 @@
 """Who is calling: API keys and their tenants, and the ids that follow a request through the logs."""
 
 import hashlib
+import logging
 import re
 import time
 import uuid
@@ -10,6 +11,9 @@ from dataclasses import dataclass, field
 from kvrelay.errors import AuthenticationError, ForbiddenError, StartupError
 from kvrelay.files import Reloading, read_text
 from kvrelay.settings import Settings
+from router.quotas import EVERY_TENANT, read_quotas
+
+log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # A second key on the line would be taken for a tenant, and logged.
@@ -42,6 +46,11 @@ class Keys:
             return fixed | (_tenants_by_digest(read_text(path).splitlines(), f"{path}, line") if path else {})
 
         self._tenants = Reloading(load, *filter(None, [path]))
+        for name in read_quotas(settings.tenant_limit).keys() - {
+            EVERY_TENANT,
+            *self._tenants.current().values(),
+        }:
+            log.warning("--tenant-limit names %r, but no API key belongs to that tenant", name)
 
     def caller(self, headers: Mapping[str, str], request_id: str) -> Caller:
         return Caller(self._tenant(headers), request_id, headers.get("traceparent", "")[:128])

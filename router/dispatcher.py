@@ -188,8 +188,8 @@ class Dispatcher:
             job = stay.job
             if tries.get(stay.worker) and stay.has_tokens and stay.can_move and not job.sequence.batch:
                 tries[stay.worker] -= 1
-                decoders = [one for one in takers_of(stay, self._able(job)) if one.role == "decode"]
-                self._move(stay, better_home(job, stay.worker, decoders))
+                decoders = (one for one in self.workers.shortlist(job) if one.role == "decode")
+                self._move(stay, better_home(job, stay.worker, takers_of(stay, able_workers(job, decoders))))
 
     def _move(self, owner: Stay, taker: WorkerView | None) -> None:
         if taker:

@@ -120,7 +120,9 @@ def read_quotas(entries: Iterable[str]) -> dict[str, Quota]:
                 raise StartupError(
                     f"--tenant-limit {entry!r}: begin with * or a tenant's name, once for each"
                 )
-            quotas[tenant] = Quota.model_validate(dict(word.partition("=")[::2] for word in words))
+            if len(limits := dict(word.partition("=")[::2] for word in words)) < len(words):
+                raise StartupError(f"--tenant-limit {entry!r}: give each limit only once")
+            quotas[tenant] = Quota.model_validate(limits)
         except ValidationError as error:
             raise StartupError(
                 f"--tenant-limit {entry!r}: {error.errors()[0]['loc'][0]} is wrong; the limits are "

@@ -253,7 +253,7 @@ class Router:
         return reply, jobs
 
     def _set_per_token_target(self) -> None:
-        lone_steps = [worker.info.lone_step_seconds for worker in self._dispatcher.workers] or [0]
+        lone_steps = [worker.lone_step_seconds for worker in self._dispatcher.workers] or [0]
         default = max(_LEAST_DEFAULT_TARGET, _STEPS_PER_DEFAULT_TARGET * statistics.median(lone_steps))
         self._targets.per_token_seconds = self._per_token_ms / 1e3 if self._per_token_ms else default
 

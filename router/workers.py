@@ -113,6 +113,11 @@ class WorkerView:
         return self.prompt_tokens * self.cost.token
 
     @property
+    def lone_step_seconds(self) -> float:
+        """As timed at its start, unless its steps since show that the machine was busy then."""
+        return min(self.info.lone_step_seconds, 2 * self.cost.decode_step(1, 0) or math.inf)
+
+    @property
     def hit_rate(self) -> float:
         load = self.load
         return load.prompt_tokens_cached / max(1, load.prompt_tokens_cached + load.prompt_tokens_computed)
@@ -137,17 +142,16 @@ class WorkerView:
 
     def has_room(self, demand: Demand) -> bool:
         """A guess. The worker has the last word, since other routers send to it too."""
-        info = self.info
-        if self.sequences >= info.max_sequences or self.is_reserved:
+        info, others = self.info, self.load.batch_sequences + self._promised.batch_sequences
+        # A prompt can preempt batch work. A move cannot, since it is granted or refused at once.
+        preempts = bool(demand.prompt_tokens) and not demand.batch
+        if self.sequences - preempts * max(0, others - 1) >= info.max_sequences or self.is_reserved:
             return False
         left = self.load.kv_blocks_spare - self._promised.blocks - self._blocks(demand)
-        others = self.load.batch_sequences + self._promised.batch_sequences
         if demand.batch and others and not self.is_for_batch:
-            return (
-                others < BATCH_SHARE * info.max_sequences and left >= (1 - BATCH_SHARE) * info.kv_blocks_total
-            )
-        # A prompt can preempt batch work. A move cannot, since it is granted or refused at once.
-        return left + (self.load.batch_blocks if demand.prompt_tokens and not demand.batch else 0) >= 0
+            is_within_share = others + 1 <= BATCH_SHARE * info.max_sequences
+            return is_within_share and left >= (1 - BATCH_SHARE) * info.kv_blocks_total
+        return left + preempts * self.load.batch_blocks >= 0
 
     def status(self) -> inference_pb2.WorkerStatus:
         status = inference_pb2.WorkerStatus(
@@ -175,4 +179,6 @@ class WorkerView:
             promised.stream_tokens += sign * demand.length
 
     def _blocks(self, demand: Demand) -> int:
-        return blocks_to_admit(demand.length, demand.max_length, self.info.block_size)
+        """A cached prefix counts as shared with running sequences. If it is not, the prompt may wait."""
+        size, cached = self.info.block_size, demand.length - (demand.prompt_tokens or demand.length)
+        return blocks_to_admit(demand.length, demand.max_length, size) - cached // size

@@ -33,5 +33,6 @@ def test_a_killed_or_frozen_rank_takes_its_worker_out_and_loses_no_request(tmp_p
             if fault == signal.SIGKILL:
                 wait_until(lambda: len(rows()) == 2, 120)
         left = psutil.Process(server.process.pid).children(recursive=True)
+        psutil.Process(rows()["prefill"]["pid"]).children()[0].suspend()
         server.process.kill()
     wait_until(lambda: all(map(is_gone, left)), 60)

@@ -39,9 +39,9 @@ def logits_of(engines, prompts, most):
     return first
 
 
-@pytest.mark.parametrize("architecture", ["biased-llama", "llama3", "mixtral", "qwen3-moe"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_width_has_the_logits_of_transformers_one_kv_id_and_bits_of_its_own(tmp_path, architecture):
-    folder = save_tiny_model(tmp_path, **ARCHITECTURES[architecture] | DIVISIBLE)
+    folder = save_tiny_model(tmp_path, **ARCHITECTURES[architecture] | DIVISIBLE | {"num_key_value_heads": 2})
     expected, firsts = load_reference(folder)(torch.tensor(PROMPTS[:1])).logits[0].detach(), []
     for width in (1, 2, 4):
         engines = engines_for(folder, width, kv_cache_dtype="float32")
@@ -124,8 +124,9 @@ def test_a_width_that_cannot_work_is_refused_with_those_that_would(shape, width,
     ("gib", "message"),
     [(80, "size 2 is the smallest"), (40, "size 4 is the smallest"), (3, "no --tensor-parallel-size fits")],
 )
-def test_a_model_that_does_not_fit_a_gpu_names_the_smallest_width_that_would(monkeypatch, gib, message):
-    monkeypatch.setattr(Budget, "of_host", lambda _: Budget.of_gpu(gib << 30, 0.9, 1))
+@pytest.mark.parametrize("sharers", [1, 2])
+def test_a_model_too_large_for_a_gpu_names_the_smallest_width_that_fits(monkeypatch, sharers, gib, message):
+    monkeypatch.setattr(Budget, "of_host", lambda _: Budget.of_gpu(gib << 30, 0.9, sharers))
     with model_folder("llama-3-70b") as folder, pytest.raises(StartupError, match=message):
         engine_for(folder, load_format="dummy", max_model_len=8192, num_kv_blocks=None)
 

@@ -70,9 +70,12 @@ def test_a_short_prompt_decodes_where_it_was_computed():
     assert not any(worker.state.kv_bytes_received for worker in run.world.workers)
 
 
-def test_a_prefill_worker_gives_up_its_streams_when_prompts_come():
+@pytest.mark.parametrize("decode_numerics", ["", " at another width"])
+def test_a_prefill_worker_gives_up_its_streams_when_prompts_come(decode_numerics):
     streams = [request(0, 16, 600) for _ in range(8)]
     run = replay(PAIR, streams + poisson(0.4, 30, 1024, 1, start=3)).run(until=2.9)
+    [decoder] = [one for one in router_of(run).workers if one.role == "decode"]
+    decoder.info.numerics_id += decode_numerics
     assert run.world.workers[0].state.scheduler.running
     assert router_of(run.run()).totals["migrations"] > 0
 
@@ -118,6 +121,33 @@ def test_a_flood_of_batch_work_barely_delays_interactive_requests():
         for requests in (users, users + flood)
     )
     assert flooded < 1.5 * alone
+
+
+@pytest.mark.parametrize(("places", "rate"), [(2, 0.1), (8, 1.5)])
+def test_batch_work_gives_up_its_places_however_long_it_has_waited(places, rate):
+    layout = replace(
+        PAIR,
+        limits=replace(PAIR.limits, max_sequences=places),
+        cost=StepCost(0.1, 2e-4, 1e-4, 2e-7, 3e-8),
+        targets=Targets(first_token_seconds=4, per_token_seconds=0.5),
+    )
+    users = poisson(rate, 30, 32, 40, start=35, tenant="users")
+    flood = [request(0, 32, 100 + 3 * index, batch=True) for index in range(100)]
+    assert max(map(replay(layout, users + flood).run(until=70).first_token_seconds, users)) < 0.5
+
+
+def test_requests_that_share_most_of_a_pool_as_their_prefix_run_together():
+    layout, first = replace(PAIR, limits=replace(PAIR.limits, num_blocks=200)), request(0, 2000, 1)
+    others = [replace(one := request(10, 8, 40), prompt=first.prompt + one.prompt) for _ in range(16)]
+    times = replay(layout, [first, *others]).run().token_times
+    assert max(times[one][0] for one in others) < min(times[one][-1] for one in others)
+
+
+def test_the_default_target_recovers_from_a_start_on_a_busy_machine():
+    run = replay(PAIR, [request(0, 16, 200)]).run()
+    for worker in router_of(run).workers:
+        worker.info.lone_step_seconds = 0.7
+        assert worker.lone_step_seconds == pytest.approx(2 * PAIR.cost.decode_step(1, 0), rel=0.3)
 
 
 def test_batch_work_gets_a_turn_under_interactive_overload():

@@ -4,6 +4,8 @@ import pytest
 
 from kvrelay import AsyncClient
 from kvrelay.errors import OverloadedError, StartupError
+from kvrelay.settings import Settings
+from router.access import Keys
 from router.quotas import Quotas
 from tests.support.cluster import seeded, split_cluster, until
 
@@ -15,6 +17,11 @@ def admitted(quotas, tenant, now, tries=100, **options):
         except OverloadedError:
             return count
     return tries
+
+
+def test_a_limit_for_a_tenant_without_a_key_is_warned_of(caplog):
+    Keys(Settings(model="tiny", api_key=["secret known"], tenant_limit=["known", "*", "typo concurrent=1"]))
+    assert caplog.messages == ["--tenant-limit names 'typo', but no API key belongs to that tenant"]
 
 
 def test_a_named_tenant_has_its_own_limits_and_each_other_one_the_default():
@@ -58,6 +65,7 @@ def test_what_other_routers_use_counts_once_and_a_lost_routers_requests_stop_cou
         (["a concurrent"], "concurrent is wrong"),
         (["concurrent=1"], "begin with"),
         ([""], "begin with"),
+        (["a concurrent=1 concurrent=2"], "only once"),
         (["a concurrent=1", "a concurrent=2"], "once for each"),
     ],
 )

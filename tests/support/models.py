@@ -110,7 +110,8 @@ def save_tiny_model(folder, *, seed=0, spread=0.2, model_type="llama", dtype=tor
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # The default for experts refuses odd sizes.
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def reference_greedy(model, prompt, count):

@@ -36,7 +36,9 @@ class RankThread:
             started((asyncio.get_running_loop(), asyncio.current_task()))
             await follow(RankLink(far, print))
 
-        self._ended = asyncio.wrap_future(ThreadPoolExecutor(1).submit(asyncio.run, run()))
+        # The loop is never closed: gRPC may yet report to it on calls that were cancelled.
+        work = ThreadPoolExecutor(1).submit(asyncio.new_event_loop().run_until_complete, run())
+        self._ended = asyncio.wrap_future(work)
 
     async def stop(self):
         loop, task = await self._started

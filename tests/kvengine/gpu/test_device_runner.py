@@ -116,6 +116,6 @@ def test_a_gpu_pool_gets_what_the_measured_peak_leaves(tiny, monkeypatch):
     engine = engine_for(tiny, **settings, gpu_memory_utilization=0.5)
     assert engine.limits.num_blocks == ((2000 - 1536 - 400) << 20) // (16 * 192)
     with pytest.raises(
-        StartupError, match=r"GPU memory \(4,000 MiB x 0.4 .* 1,600 MiB; raise --gpu-memory-util"
+        StartupError, match=r"GPU memory \(4,000 MiB x 0.4 .* 1,600 MiB; .*raise --gpu-memory-util"
     ):
         engine_for(tiny, **settings, gpu_memory_utilization=0.4)

@@ -108,10 +108,15 @@ def test_experts_wait_for_nothing_and_give_the_same_bits_in_any_batch(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_worker_on_two_gpus_gives_the_tokens_of_transformers(tmp_path):
+@pytest.mark.parametrize(
+    "wide", [["--decode-tensor-parallel-size", 2], ["--tensor-parallel-size", 2, "--kv-transport", "nccl"]]
+)
+def test_a_worker_on_two_gpus_gives_the_tokens_of_transformers(tmp_path, wide):
+    if "nccl" in wide and torch.cuda.device_count() < 4:
+        pytest.skip("NCCL needs a GPU for each end of a link")
     folder, prompt = save_tiny_model(tmp_path, **ARCHITECTURES["mixtral"] | DIVISIBLE), random_prompt(70)
     flags = ["--device", "cuda", "--dtype", "float32", "--num-kv-blocks", 64, "--max-num-seqs", 4]
-    with serving(folder, *flags, "--decode-tensor-parallel-size", 2) as server:
+    with serving(folder, *flags, *wide) as server:
         got = server.client.generate(prompt, seeded(30, temperature=0)).token_ids
         assert server.client.status()["workers"][0]["tokens_generated"] == 1
     assert got == reference_greedy(load_reference(folder), prompt, 30)
