@@ -8,7 +8,7 @@ from typing import NamedTuple
 # A step must be planned this many times shorter than its target: at least for delivery, and more where
 # steps often overrun their prediction. The margin settles where one step in `_OVERRUNS` passes it.
 _LEAST_MARGIN, _MOST_MARGIN, _OVERRUNS, _MARGIN_PACE = 1.1, 1.5, 40, 0.08
-# Prompts always get this share of the target, so that streams cannot starve them.
+# Prompts always get this share of the target, so that streams cannot starve them; twice it when behind.
 _LEAST_SLACK = 1 / 8
 # A step is efficient when it takes this many times its fixed cost.
 _EFFICIENT = 3
@@ -75,7 +75,7 @@ class StepCost(NamedTuple):
         """
         slack = target / margin - decode_seconds
         floor = _EFFICIENT * self.step - decode_seconds if is_behind or slack < 0 else 0
-        return max(slack, floor, _LEAST_SLACK * max(target, decode_seconds))
+        return max(slack, floor, (1 + is_behind) * _LEAST_SLACK * max(target, decode_seconds))
 
 
 # Only the ratios count. They lie between a CPU's and a GPU's.

@@ -17,8 +17,8 @@ _WORK_WEIGHT = 6
 _LIKELY_TOKENS = 128
 # Prompts in a worker's steps can lengthen its gaps by up to this factor, or to the target.
 _MOST_STRETCH = 5
-# Time beyond the per-token target counts this much more.
-_OVER_TARGET = 4
+# Time beyond half the per-token target counts this much more, so that under load roles yield to balance.
+_CROWDED = 4
 # A running stream moves only if staying would take this much longer.
 _CLEAR_GAIN = 1.5
 _NEARLY_FULL = 0.9
@@ -48,8 +48,8 @@ def gap_with(job: Job, worker: WorkerView, *, is_there: bool = False) -> float:
     targets = job.sequence.targets
     pressure = max(worker.prompt_share, min(1, worker.prompt_seconds / targets.first_token_seconds))
     gap = step / (1 - pressure * (1 - 1 / _MOST_STRETCH))
-    gap += _OVER_TARGET * max(0, step - targets.per_token_seconds)
-    return gap * (_OUT_OF_ROLE if worker.role == "prefill" else 1)
+    crowding = _CROWDED * max(0, step - targets.per_token_seconds / 2)
+    return gap * (_OUT_OF_ROLE if worker.role == "prefill" else 1) + crowding
 
 
 def better_home(job: Job, owner: WorkerView, others: Iterable[WorkerView]) -> WorkerView | None:
