@@ -94,6 +94,11 @@ def test_a_trace_that_cannot_be_trusted_is_refused_with_the_line_and_the_cause(s
         read_trace(saved(text))
 
 
+def test_a_trace_in_a_legacy_encoding_is_refused_with_the_line(saved):
+    with pytest.raises(StartupError, match="line 2: this is not UTF-8"):
+        read_trace(saved("TIMESTAMP,ContextTokens,GeneratedTokens\nMärz,1,1\n", "cp1252"))
+
+
 @pytest.mark.parametrize(("scale", "shared"), [(1, 1024), (0.1, 102), (2.5, 2560)])
 def test_equal_blocks_have_equal_tokens_at_any_scale_until_the_salt_changes(saved, scale, shared):
     trace = saved(mooncake(0, 1500, [7, 8, 9]) + mooncake(1, 1300, [7, 8, 10]), "utf-16")

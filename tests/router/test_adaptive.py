@@ -81,7 +81,10 @@ def test_a_prefill_worker_gives_up_its_streams_when_prompts_come(decode_numerics
 
 
 def test_a_crowd_of_streams_is_served_nearly_as_fast_as_when_colocated():
-    layout, crowd = replace(PAIR, cost=PAIR.cost._replace(token=0.004)), [request(0, 32, 128) for _ in range(32)]
+    layout, crowd = (
+        replace(PAIR, cost=PAIR.cost._replace(token=0.004)),
+        [request(0, 32, 128) for _ in range(32)],
+    )
     ends = [end_of(replay(replace(layout, placement=one), crowd).run()) for one in ("adaptive", "colocated")]
     assert ends[0] < 1.08 * ends[1]
 
