@@ -79,7 +79,10 @@ class _Run:
             report.distinct_token_ids = len({token_id for reply in replies for token_id in reply})
             with _timed(report, "under faults"):
                 for index, fault in enumerate(faults):
+                    # Or on a slow machine, the backlog would grow until requests passed their deadlines.
+                    earlier = [*self._in_flight]
                     await self._wave(fault, numbers[index :: len(faults)])
+                    await asyncio.gather(*earlier)
                 await asyncio.gather(*self._in_flight)
 
     async def _ask_calmly(self, number: int, room: asyncio.Semaphore) -> Outputs:
