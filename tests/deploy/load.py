@@ -18,7 +18,7 @@ from kvrelay import AsyncClient, SamplingParams
 # The long ones outlast a router's preStop sleep.
 REQUESTS = [
     (f"Request {seed}. " * (1 + seed * 2), {"seed": seed, "max_tokens": length, "temperature": 1})
-    for seed, length in enumerate([30, 700, 100, 10, 300, 60, 700])
+    for seed, length in enumerate([30, 250, 60, 10, 120, 40, 250])
 ]
 LANES = ["grpc", "http"] * 3
 # Log-probabilities show a change in KV that is too small to change a token.

@@ -14,11 +14,13 @@ from tests.deploy.api import component_of, eventually
 from tests.deploy.control_plane import control_plane
 from tests.deploy.helm import CHART, REQUIRED, ROOT, Release
 from tests.deploy.load import LANES
-from tests.support.processes import program
+from tests.support.processes import PACED, program
 
 MEMBERS = ("router", "prefill", "decode")
 _KEY = "sk-rehearsal"
 _POOL = {"gpus": 1, "resources": {"limits": {"cpu": "150m"}}}
+# With no cache, each worker would compile the kernels again.
+_ENV = PACED | {"NUMBA_CACHE_DIR": "/models/numba"}
 _VALUES = REQUIRED | {
     "model.cacheClaim": "models",
     "secrets": {"apiKeys": "keys", "tls": "tls", "clusterTls": "tls"},
@@ -26,8 +28,7 @@ _VALUES = REQUIRED | {
     "prefill": _POOL,
     "decode": _POOL | {"replicas": 2},
     "settings": {"device": "cpu", "threads-per-worker": 1, "num-kv-blocks": 512},
-    # Or else each worker would compile the kernels again.
-    "env": [{"name": "NUMBA_CACHE_DIR", "value": "/models/numba"}],
+    "env": [{"name": name, "value": value} for name, value in _ENV.items()],
 }
 
 

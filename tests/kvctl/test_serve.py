@@ -14,7 +14,7 @@ from kvrelay import AbortedError, UnavailableError
 from kvrelay.rpc import listening_socket
 from tests.support.cluster import seeded
 from tests.support.models import save_tiny_model
-from tests.support.processes import FREE_PORTS, KVRELAY, is_gone, run, serving, wait_until
+from tests.support.processes import FREE_PORTS, KVRELAY, PACED, is_gone, run, serving, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +85,8 @@ def test_a_parent_killed_during_start_up_leaves_no_orphan(tiny):
 
 
 def test_streams_outlive_a_kill_a_drain_and_sigterm(endless):
-    with serving(endless) as server:
-        client, params = server.client, seeded(1500)
+    with serving(endless, env=os.environ | PACED) as server:
+        client, params = server.client, seeded(150)
         prefill, decode = client.status()["workers"]
         expected = client.generate("Hi", params).token_ids
 

@@ -1,19 +1,20 @@
 """Workers of several processes, as `kvrelay serve` starts them."""
 
+import os
 import signal
 
 import psutil
 
 from tests.support.cluster import seeded
 from tests.support.models import ARCHITECTURES, DIVISIBLE, save_tiny_model
-from tests.support.processes import is_gone, serving, wait_until
+from tests.support.processes import PACED, is_gone, serving, wait_until
 
 
 def test_a_killed_or_frozen_rank_takes_its_worker_out_and_loses_no_request(tmp_path):
     config = ARCHITECTURES["mixtral"] | DIVISIBLE | {"max_position_embeddings": 4096}
     flags = ["--tensor-parallel-size", 2, "--num-kv-blocks", 256, "--threads-per-worker", 1]
-    with serving(save_tiny_model(tmp_path, **config), *flags) as server:
-        client, params = server.client, seeded(400)
+    with serving(save_tiny_model(tmp_path, **config), *flags, env=os.environ | PACED) as server:
+        client, params = server.client, seeded(60)
         assert len(server.children) == 5
         expected = client.generate("Hi", params).token_ids
 

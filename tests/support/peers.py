@@ -3,10 +3,8 @@
 import random
 import secrets
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import redis
 import trustme
@@ -15,7 +13,7 @@ from kvbench.chaos.cluster import Cluster
 from kvbench.chaos.model import write_model
 from kvbench.chaos.sites import behind_relays
 from kvrelay import SamplingParams
-from tests.support.processes import program, wait_until
+from tests.support.processes import KVRELAY, SWITCHED, program, wait_until
 
 TRANSPORTS = ["grpc", "gloo", "ipc"]
 # Longer than any freeze in the tests, which a worker would take for a stuck step.
@@ -86,7 +84,7 @@ class Peers:
 
     @contextmanager
     def switched(self, switch, *workers):
-        """See `switched_worker.py`."""
+        """See `switched/sitecustomize.py`."""
         with ExitStack() as stack:
             for worker in workers:
                 (path := self._folder / worker.name / switch).touch()
@@ -106,8 +104,7 @@ class Peers:
 
     def _add_worker(self, name, role, *flags):
         (switches := self._folder / name).mkdir()
-        # -P keeps the script's neighbours from hiding modules of the same name.
-        wrapper = [sys.executable, "-P", Path(__file__).with_name("switched_worker.py"), switches]
+        wrapper = ["env", f"PYTHONPATH={SWITCHED}", f"SWITCHES={switches}", *KVRELAY]
         return self.cluster.add_worker(name, role, *_WORKER_FLAGS, *flags, program=wrapper)
 
 

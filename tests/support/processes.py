@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from subprocess import PIPE, STDOUT
 from types import SimpleNamespace
 
@@ -19,6 +20,8 @@ from kvrelay import Client
 
 KVRELAY = [sys.executable, "-m", "kvctl"]
 FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
+SWITCHED = str(Path(__file__).with_name("switched"))
+PACED = {"PYTHONPATH": SWITCHED, "STEP_SECONDS": "0.025"}
 
 
 def run(*arguments, stdin="", env=None):

@@ -10,9 +10,7 @@ from kvrelay import Client, SamplingParams
 from tests.support.processes import wait_until
 
 TINY = os.environ["TINY"]  # Only test_on_ray.py sets it, so nothing here starts Ray outside its namespace.
-STREAMS = [
-    (f"Request {seed}. " * (1 + seed), length, seed) for seed, length in enumerate([900, 40, 600, 200])
-]
+STREAMS = [(f"Request {seed}. " * (1 + seed), length, seed) for seed, length in enumerate([300, 20, 200, 70])]
 PROMPTS = [(f"Prompt {seed}. " * 180, 1, seed) for seed in range(4)]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import save_tiny_model
-from tests.support.processes import program
+from tests.support.processes import PACED, program
 
 
 @pytest.mark.timeout(1200)
@@ -27,4 +27,4 @@ def test_in_a_namespace(name, tmp_path):
     script = f'{program("ip")} link set lo up && "$@"'
     tests = ["pytest", "-x", "--noconftest", "--durations=0", Path(__file__).with_name(f"{name}.py")]
     command = [*namespace, "sh", "-c", script, "sh", sys.executable, "-m", *tests]
-    assert subprocess.run(command, env=os.environ | own).returncode == 0
+    assert subprocess.run(command, env=os.environ | PACED | own).returncode == 0

@@ -1,52 +1,54 @@
-"""`python switched_worker.py FOLDER ARGUMENTS` is `kvrelay ARGUMENTS`, with faults that files switch on.
+"""With this folder on `PYTHONPATH`, any worker obeys two variables, whoever starts it.
 
-slow    each step takes longer, so that streams outlast a fault
+STEP_SECONDS is added to each step, so that streams outlast a fault without filling the cores.
+SWITCHES is a folder, in which these files switch faults on:
+
+slow    each step takes longer still
 stuck   a step never ends
 held    each move stops after its first header, and leaves a file `holding-CARRIER`
 """
 
-import asyncio
-import sys
-import threading
+import os
 import time
 from pathlib import Path
 
-from kvctl.cli import main
-from kvctl.environment import prepare_worker
+from wrapt import when_imported
+
+_SWITCHES = os.environ.get("SWITCHES", "")
 
 
-def add_step_switches(switches):
-    from kvengine.runners.host import HostRunner
+def is_on(switch):
+    return _SWITCHES and Path(_SWITCHES, switch).exists()
 
-    launch = HostRunner.launch
+
+@when_imported("kvengine.runners.host")
+def add_step_switches(module):
+    launch = module.HostRunner.launch
 
     def switched_launch(runner, plan):
-        if (switches / "stuck").exists():
-            threading.Event().wait()
-        if (switches / "slow").exists():
-            time.sleep(0.1)
+        while is_on("stuck"):
+            time.sleep(3600)
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)) + (0.1 if is_on("slow") else 0))
         return launch(runner, plan)
 
-    HostRunner.launch = switched_launch
+    module.HostRunner.launch = switched_launch
 
 
-def add_move_switch(switches, carrier):
-    push = carrier.push
+@when_imported("kvtransfer.carriers")
+def add_move_switches(module):
+    for carrier in {sender for sender, _ in module.CARRIERS.values()}:
+        add_move_switch(carrier)
+
+
+def add_move_switch(carrier):
+    import asyncio  # Not at the top, where every Python that a test starts would pay for it.
+
+    push, mark = carrier.push, Path(_SWITCHES, f"holding-{carrier.__name__}").touch
 
     async def switched_push(sender, data):
-        while (switches / "held").exists():
-            (switches / f"holding-{carrier.__name__}").touch()
+        while is_on("held"):
+            mark()
             await asyncio.sleep(0.01)
         await push(sender, data)
 
     carrier.push = switched_push
-
-
-if __name__ == "__main__":
-    prepare_worker(1, 1, "127.0.0.1")  # It must come before torch is imported.
-    from kvtransfer.carriers import CARRIERS
-
-    add_step_switches(folder := Path(sys.argv.pop(1)))
-    for kind in {sender for sender, _ in CARRIERS.values()}:
-        add_move_switch(folder, kind)
-    main()
