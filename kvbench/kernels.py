@@ -14,7 +14,8 @@ from kvbench.shapes import model_folder
 from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
 from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
-from kvengine.models.tensors import parameters_read
+from kvengine.models.tensors import Unit, parameters_read
+from kvengine.models.weights import Destination, DummyWeights
 from kvengine.plan import GREEDY, Chunk, Draw, Plan
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError
@@ -42,6 +43,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
             raise StartupError(f"--context {context} is beyond the shape's {spec.max_positions} positions")
         bandwidth, rate = _device_limits(hardware, share, dtype)
         engine = build_engine(settings, folder, share)
+    weights = DummyWeights(spec, dtype, Destination(quantization=settings.quantization))
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
     yield Figure("matrix rate", f"{rate / 1e9:,.0f} GFLOP/s", "", rate)
 
@@ -51,7 +53,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
 
     def figure(name: str, plan: Plan) -> Figure:
         seconds = _seconds_per_step(engine, plan)
-        size, flops = _work(spec, plan, dtype.itemsize, engine.runner.cache.geometry.token_bytes)
+        size, flops = _work(spec, plan, weights.bytes_per_value, engine.runner.cache.geometry.token_bytes)
         floor, bound = max((size / bandwidth, "bandwidth"), (flops / rate, "arithmetic"))
         speed = f"{sum(map(len, plan)) / seconds:,.0f} tokens/s"
         note = f"{seconds / floor:.2f} x the floor of {floor * 1e3:.2f} ms ({bound}); {speed}"
@@ -79,13 +81,13 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     yield figure(f"prefill {tokens}", plan)
 
 
-def _work(spec: ModelSpec, plan: Plan, weight_bytes: int, kv_token_bytes: int) -> tuple[int, int]:
+def _work(spec: ModelSpec, plan: Plan, weight_bytes: Unit, kv_token_bytes: int) -> tuple[int, int]:
     """The bytes that a step must read and the arithmetic that it must do."""
     head, experts = spec.vocab_size * spec.hidden_size, spec.experts_in(spec.layers - 1)
     body, mlp_size = parameters_read(spec) - head, experts.chosen * experts.size if experts else spec.mlp_size
     # The last layer's output projection and MLP run only for the rows that predict a token.
     tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * mlp_size)
-    size, flops = parameters_read(spec, sum(map(len, plan))) * weight_bytes, 0
+    size, flops = parameters_read(spec, sum(map(len, plan)), weight_bytes), 0
     for chunk in plan:
         end = chunk.position + len(chunk)
         for window in spec.windows:

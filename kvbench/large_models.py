@@ -22,7 +22,7 @@ from kvengine.group import open_meeting
 from kvengine.hardware import Share
 from kvengine.models.spec import read_config, spec_of
 from kvengine.models.tensors import layouts
-from kvengine.models.weights import DummyWeights
+from kvengine.models.weights import Destination, DummyWeights
 from kvengine.plan import GREEDY, Chunk
 from kvengine.ranks import SOLE, Rank, ranks_of
 from kvrelay.settings import Settings
@@ -70,7 +70,7 @@ def loading_memory(scratch: Path) -> Iterator[Figure]:
     """SmolLM2-360M's shape, with 16 heads on 4 in place of 15 on 5."""
     folder = _variant(scratch / "saved", "smollm2-360m", num_attention_heads=16, num_key_value_heads=4)
     spec, narrow = spec_of(read_config(folder)), 0
-    weights = DummyWeights(spec, torch.bfloat16, torch.device("cpu"), SOLE)
+    weights = DummyWeights(spec, torch.bfloat16, Destination())
     save_file({name: weights.read(name) for name in layouts(spec)}, folder / "model.safetensors")
     for width in (1, 2):
         meeting = open_meeting()

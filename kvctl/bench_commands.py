@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +15,9 @@ from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
+if TYPE_CHECKING:
+    from kvengine.hardware import Share
+
 bench = typer.Typer(help="Measure this machine, or a server.", no_args_is_help=True, rich_markup_mode=None)
 bench.command()(serve)
 bench.command()(plot)
@@ -21,6 +25,7 @@ bench.command()(plot)
 Shape = Annotated[str, typer.Argument(help=f"{', '.join(SHAPES)}, or a folder with a config.json.")]
 Model = Annotated[str, typer.Argument(help="A name on the hub, or a folder. KVRELAY_* variables apply.")]
 DeviceName = Annotated[str | None, typer.Option(help="auto, cpu or cuda.")]
+AsForServe = Annotated[str | None, typer.Option(help="As for serve.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON per figure.")]
 
 
@@ -32,7 +37,9 @@ def kernels(
     ] = None,
     context: Annotated[int, typer.Option(min=2, help="Tokens of context per sequence.")] = 1024,
     device: DeviceName = None,
-    dtype: Annotated[str | None, typer.Option(help="As for serve.")] = None,
+    dtype: AsForServe = None,
+    quantization: AsForServe = None,
+    kv_cache_dtype: AsForServe = None,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="As for serve.")] = False,
     transports: Annotated[bool, typer.Option(help="Also measure the KV transports on this host.")] = True,
     as_json: AsJson = False,
@@ -40,15 +47,38 @@ def kernels(
     """Time steps with random weights, beside the floor from the device's bandwidth and matrix rate."""
     import kvbench.kernels
     import kvbench.transports
-    from kvengine.cores import Cores
-    from kvengine.hardware import Share
 
     settings = _settings(
-        model=shape, device=device, dtype=dtype, deterministic=deterministic or None, max_model_len=context
+        model=shape,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        deterministic=deterministic or None,
+        max_model_len=context,
     )
-    share = Share(free_memory_bytes(), Cores(settings.threads_per_worker or usable_cores()))
-    figures = list(kvbench.kernels.measure(settings, share, batch or (), context))
+    figures = list(kvbench.kernels.measure(settings, _whole_machine(settings), batch or (), context))
     _print(figures + (kvbench.transports.measure(settings) if transports else []), as_json)
+
+
+@bench.command()
+def perplexity(
+    model: Model,
+    text: Annotated[Path, typer.Argument(help="A file in UTF-8.")],
+    quantization: AsForServe = None,
+    kv_cache_dtype: AsForServe = None,
+    windows: Annotated[int, typer.Option(min=1, help="The most windows of 512 tokens to read.")] = 80,
+    as_json: AsJson = False,
+) -> None:
+    """Measure perplexity on a text, to see what quantisation costs."""
+    import kvbench.perplexity
+    from kvctl.model_files import locate_model
+
+    settings = _settings(model=model, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
+    _print(
+        kvbench.perplexity.measure(settings, _whole_machine(settings), locate_model(settings), text, windows),
+        as_json,
+    )
 
 
 @bench.command()
@@ -129,6 +159,13 @@ def overload(
 
 def _settings(**flags: Any) -> Settings:
     return load_settings(flags)
+
+
+def _whole_machine(settings: Settings) -> "Share":
+    from kvengine.cores import Cores
+    from kvengine.hardware import Share
+
+    return Share(free_memory_bytes(), Cores(settings.threads_per_worker or usable_cores()))
 
 
 def _print(figures: Iterable[Figure], as_json: bool) -> None:

@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvengine.models.architectures import architectures
+from kvengine.models.quantised_formats import format_of
 from kvengine.ranks import check_heads
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import POOLS, Settings
@@ -84,7 +85,5 @@ def _check_supported(settings: Settings, config_path: Path) -> None:
         if (heads := config.get("num_attention_heads")) and (kv_heads := config.get("num_key_value_heads")):
             for pool in POOLS:
                 check_heads(settings.width_of(pool), heads, kv_heads)
-    if config.get("quantization_config"):
-        raise StartupError(
-            f"{name} is quantised, which is not supported; use its bf16, fp16 or fp32 checkpoint"
-        )
+        if (form := format_of(config.get("quantization_config"))) and settings.quantization:
+            raise StartupError(f"{name} is already quantised, to {form.kind}; leave --quantization out")

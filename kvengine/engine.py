@@ -16,9 +16,9 @@ from kvengine.cores import Cores
 from kvengine.group import Group
 from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, step_limits
 from kvengine.models.decoder import Decoder
-from kvengine.models.spec import DTYPES, MIN_MLP_SIZE, ModelSpec, read_config, spec_of
+from kvengine.models.spec import KV_DTYPES, MIN_MLP_SIZE, ModelSpec, read_config, spec_of
 from kvengine.models.tensors import parameters, parameters_read
-from kvengine.models.weights import Checkpoint, DummyWeights, Weights
+from kvengine.models.weights import Destination, open_weights
 from kvengine.plan import GREEDY, Chunk, Steer
 from kvengine.ranks import Rank, check_heads, check_width
 from kvengine.runners.base import Runner
@@ -82,14 +82,10 @@ def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
 
 
 def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -> Engine:
-    device, rank, dtype = hardware.device, share.rank, DTYPES.get(settings.dtype)
+    device, rank = hardware.device, share.rank
     spec = checked_spec(folder, hardware, rank.width)
-    weights: Weights
-    if settings.load_format == "dummy":
-        weights = DummyWeights(spec, dtype or read_config(folder).dtype or torch.float32, device.torch, rank)
-    else:
-        weights = Checkpoint(folder, spec, dtype, rank)
-    kv_dtype = DTYPES.get(settings.kv_cache_dtype, weights.dtype)
+    weights = open_weights(settings, folder, spec, Destination(device.torch, rank, settings.quantization))
+    kv_dtype = KV_DTYPES.get(settings.kv_cache_dtype, weights.dtype)
     backend, runner_kind = load_backend(
         hardware, weights.dtype, cores=share.cores, deterministic=settings.deterministic
     )
@@ -108,7 +104,7 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         budget = Budget.of_host(share.memory_bytes - swap_bytes)
     needs = {
         last.width: Needs(
-            parameters(spec, last) * weights.dtype.itemsize,
+            parameters(spec, last, weights.bytes_per_value),
             backend.block_bytes(spec.attention_of(last), kv_dtype, settings.block_size),
         )
         for last in (Rank(width - 1, width) for width in spec.widths)  # The last rank gets what is left over.
@@ -140,6 +136,7 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     traits = {name: _brief(value) for name, value in asdict(spec).items() if name != "max_positions"} | {
         "weights": weights.fingerprint(group),
         "dtype": str(weights.dtype),
+        "quantization": str(settings.quantization),
         "kv_cache_dtype": str(kv_dtype),
         "block_size": str(limits.block_size),
     }
@@ -151,7 +148,7 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         limits=limits,
         vocabulary=vocabulary,
         vocab_size=spec.vocab_size,
-        step_weight_bytes=parameters_read(spec) * weights.dtype.itemsize,
+        step_weight_bytes=parameters_read(spec, 1, weights.bytes_per_value),
         rank=rank,
         kv_heads=spec.kv_heads,
         max_sequence_tokens=context_limit(

@@ -41,9 +41,9 @@ class KvRegion:
     heads: range
     tokens: range
 
-    def shape(self, head_size: int) -> tuple[int, ...]:
+    def shape(self, row: int) -> tuple[int, ...]:
         """The order of its values on the wire; the 2 is keys, then values."""
-        return len(self.layers), 2, len(self.heads), len(self.tokens), head_size
+        return len(self.layers), 2, len(self.heads), len(self.tokens), row
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,11 @@ class KvGeometry:
     value_bytes: int
 
     @property
+    def row_bytes(self) -> int:
+        """Of one token's key or value in one head. 8-bit values are followed by their scale, a float32."""
+        return self.head_size * self.value_bytes + 4 * (self.value_bytes == 1)
+
+    @property
     def token_bytes(self) -> int:
         return self.wire_bytes(self.whole(range(1)))
 
@@ -61,4 +66,4 @@ class KvGeometry:
         return KvRegion(range(self.layers), range(self.heads), tokens)
 
     def wire_bytes(self, region: KvRegion) -> int:
-        return math.prod(region.shape(self.head_size)) * self.value_bytes
+        return math.prod(region.shape(self.row_bytes))

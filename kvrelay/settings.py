@@ -129,7 +129,10 @@ class WorkerSettings(ClusterSettings):
         None, ge=1, le=1024, description="A fixed count; by default the busy workers share all cores."
     )
     dtype: Dtype = Field("auto", description="How weights are stored; auto keeps the checkpoint's format.")
-    kv_cache_dtype: Dtype = Field("auto", description="How KV is stored; auto follows the weights.")
+    quantization: Literal["int8", "int4"] | None = Field(None, description="Round the weights as they load.")
+    kv_cache_dtype: Literal[Dtype, "int8", "fp8"] = Field(
+        "auto", description="How KV is stored; auto follows the weights that are not quantised."
+    )
 
     tensor_parallel_size: int = Field(
         1, ge=1, le=64, description="The ranks in each worker: a process each, and on GPUs a GPU each."

@@ -8,11 +8,12 @@ import torch
 from kvengine.device import Device, Mark
 from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
+from kvengine.quantised import Weight
 from kvrelay.blocks import KvGeometry, KvRegion
 
 Array = TypeVar("Array")
 # For each expert in turn, its gate and up projections as one matrix, and its down projection.
-ExpertWeights = Iterable[tuple[torch.Tensor, torch.Tensor]]
+ExpertWeights = Iterable[tuple[Weight, Weight]]
 
 
 class Matrix(Protocol[Array]):
@@ -65,7 +66,7 @@ class Backend(Protocol[Array]):
 
     def mixture(self, experts: Experts, weights: ExpertWeights) -> Mixture[Array]: ...
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix[Array]: ...
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix[Array]: ...
 
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int: ...
 

@@ -14,8 +14,9 @@ from kvengine.backends.base import ExpertWeights
 from kvengine.batch import Batch, Indices, slots_of
 from kvengine.device import CPU, Mark
 from kvengine.models.architectures import Experts
-from kvengine.models.spec import ModelSpec
+from kvengine.models.spec import KV_PEAKS, ModelSpec
 from kvengine.plan import Draw
+from kvengine.quantised import Weight
 from kvrelay.blocks import KvRegion
 
 
@@ -28,16 +29,32 @@ def _silu_multiply(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def to_rows(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of keys or values, as they are on the wire."""
+    if dtype not in KV_PEAKS:
+        return values.to(dtype).contiguous().view(torch.uint8)
+    scales = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / KV_PEAKS[dtype]
+    codes = values / scales if dtype.is_floating_point else (values / scales).round()
+    return torch.cat([part.contiguous().view(torch.uint8) for part in (codes.to(dtype), scales)], -1)
+
+
+def from_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype not in KV_PEAKS:
+        return rows.contiguous().view(dtype).float()
+    scales = rows[..., -4:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return rows[..., :-4].view(dtype).float() * scales
+
+
 class TorchMatrix:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = weight.clone()
+    def __init__(self, weight: Weight, bias: Tensor | None) -> None:
+        self._weight = weight.clone() if isinstance(weight, Tensor) else weight
         self._bias = None if bias is None else bias.float()
 
     def multiply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self._weight.float(), self._bias)
 
     def look_up(self, indices: Tensor) -> Tensor:
-        return self._weight[indices].float()
+        return self._weight.float()[indices]
 
 
 class TorchMixture:
@@ -65,9 +82,8 @@ class TorchCache:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> None:
         self._spec, self._block_size = spec, block_size
         self.device, self.geometry = CPU, spec.kv_geometry(dtype)
-        self._kv = torch.empty(
-            spec.layers, 2, spec.kv_heads, num_blocks * block_size, spec.head_size, dtype=dtype
-        )
+        self._dtype, slots = dtype, range(num_blocks * block_size)
+        self._kv = torch.empty(self.geometry.whole(slots).shape(self.geometry.row_bytes), dtype=torch.uint8)
 
     def begin_step(self, batch: Batch) -> None:
         self._batch = batch
@@ -82,8 +98,8 @@ class TorchCache:
             queries = _rms_norm(queries, head_norms[0], spec.norm_epsilon)
             keys = _rms_norm(keys, head_norms[1], spec.norm_epsilon)
         slots = batch.slots(self._block_size)
-        self._kv[layer][:, :, slots] = (
-            torch.stack([self._rotate(keys), values]).transpose(1, 2).to(self._kv.dtype)
+        self._kv[layer][:, :, slots] = to_rows(
+            torch.stack([self._rotate(keys), values]).transpose(1, 2), self._dtype
         )
         return self._rotate(queries)
 
@@ -91,7 +107,9 @@ class TorchCache:
         outputs = []
         for (row, count, position), blocks in zip(self._batch.spans, self._batch.block_tables, strict=True):
             end = position + count
-            keys, values = self._kv[layer][:, :, slots_of(blocks, range(end), self._block_size)].float()
+            keys, values = from_rows(
+                self._kv[layer][:, :, slots_of(blocks, range(end), self._block_size)], self._dtype
+            )
             distance = torch.arange(position, end)[:, None] - torch.arange(end)
             visible = (distance >= 0) & (distance < (self._spec.windows[layer] or end))
             own = queries[row : row + count].transpose(0, 1)
@@ -101,11 +119,11 @@ class TorchCache:
 
     def gather(self, blocks: Sequence[int], region: KvRegion, out: Tensor) -> Mark:
         slots = slots_of(blocks, region.tokens, self._block_size)
-        out.view(self._kv.dtype).copy_(self._view(region)[:, :, :, slots].flatten())
+        out.copy_(self._view(region)[:, :, :, slots].flatten())
         return CPU.mark()
 
     def scatter(self, blocks: Sequence[int], region: KvRegion, data: Tensor) -> Mark:
-        plain = data.view(self._kv.dtype).view(region.shape(self._spec.head_size))
+        plain = data.view(region.shape(self.geometry.row_bytes))
         self._view(region)[:, :, :, slots_of(blocks, region.tokens, self._block_size)] = plain
         return CPU.mark()
 
@@ -129,7 +147,7 @@ class TorchBackend:
     def indices(self, values: Indices) -> Tensor:
         return torch.from_numpy(values)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+    def matrix(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
         return TorchMatrix(weight, bias)
 
     def view(self, values: Tensor) -> Tensor:

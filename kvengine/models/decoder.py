@@ -11,10 +11,12 @@ import torch
 from kvengine.backends.base import Array, Backend, Cache, Matrix
 from kvengine.group import Group
 from kvengine.models.architectures import MLP, QKV
+from kvengine.models.matrices import in_order, matrix_of
 from kvengine.models.spec import ModelSpec
-from kvengine.models.tensors import EMBEDDING
+from kvengine.models.tensors import EMBEDDING, HEAD
 from kvengine.models.token_matrix import TokenMatrix
 from kvengine.models.weights import Weights
+from kvengine.quantised import Weight
 
 
 class Layer(Generic[Array]):
@@ -24,9 +26,12 @@ class Layer(Generic[Array]):
         def read(*names: str, kind: str = "weight") -> torch.Tensor:
             return torch.cat([weights.read(f"model.layers.{index}.{name}.{kind}") for name in names])
 
+        def weight(*names: str) -> Weight:
+            return weights.matrix(*(f"model.layers.{index}.{name}.weight" for name in names))
+
         def matrix(*names: str, is_term: bool = False) -> Matrix[Array]:
             has_bias = names[0] in spec.biased and (is_first_rank or not is_term)
-            return ops.matrix(read(*names), read(*names, kind="bias") if has_bias else None)
+            return matrix_of(ops, weight(*names), read(*names, kind="bias") if has_bias else None)
 
         self.attention_norm: Array = ops.array(read("input_layernorm"))
         self.qkv: Matrix[Array] = matrix(*QKV)
@@ -39,7 +44,9 @@ class Layer(Generic[Array]):
         if experts := spec.experts_in(index):
             each = map(experts.names, range(experts.total))
             router = matrix(experts.router)
-            mixture = ops.mixture(experts, ((read(gate, up), read(down)) for gate, up, down in each))
+            mixture = ops.mixture(
+                experts, ((in_order(weight(gate, up)), in_order(weight(down))) for gate, up, down in each)
+            )
             self.mlp = lambda x: mixture.mix(x, router.multiply(x))
         else:
             gate_up, down = matrix(*MLP[:2]), matrix(MLP[2], is_term=True)
@@ -50,10 +57,10 @@ class Decoder(Generic[Array]):
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Backend[Array], group: Group) -> None:
         self._ops: Backend[Array] = ops
         self.spec, self.group = spec.attention_of(group.rank), group
-        self._embedding: TokenMatrix[Array] = TokenMatrix(spec, weights.read(EMBEDDING), ops, group)
+        self._embedding: TokenMatrix[Array] = TokenMatrix(spec, weights.matrix(EMBEDDING), ops, group)
         self._head: TokenMatrix[Array] = self._embedding
         if not spec.tied_embeddings:
-            self._head = TokenMatrix(spec, weights.read("lm_head.weight"), ops, group)
+            self._head = TokenMatrix(spec, weights.matrix(HEAD), ops, group)
         self._layers: list[Layer[Array]] = [
             Layer(index, spec, weights, ops, is_first_rank=not group.rank.number)
             for index in range(spec.layers)

@@ -14,6 +14,9 @@ from kvrelay.blocks import KvGeometry
 from kvrelay.errors import StartupError, explained
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+KV_DTYPES = DTYPES | {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+# An 8-bit key or value is scaled so that its largest element is this.
+KV_PEAKS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 # The other kinds change with a sequence's length, which would make KV depend on chunking.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")

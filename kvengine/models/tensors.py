@@ -1,13 +1,16 @@
 """The tensors that a checkpoint must hold, and which part of each a rank takes."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvengine.models.architectures import MLP
 from kvengine.models.spec import ModelSpec
 from kvengine.ranks import SOLE, Rank
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# What each value of the tensor with that name counts for, such as its bytes.
+Unit = Callable[[str], float]
 
 
 class Layout(NamedTuple):
@@ -35,24 +38,26 @@ def vocabulary_layout(spec: ModelSpec) -> Layout:
 def layouts(spec: ModelSpec) -> dict[str, Layout]:
     found = {EMBEDDING: vocabulary_layout(spec), "model.norm.weight": Layout((spec.hidden_size,))}
     if not spec.tied_embeddings:
-        found["lm_head.weight"] = vocabulary_layout(spec)
+        found[HEAD] = vocabulary_layout(spec)
     for index in range(spec.layers):
         found |= {f"model.layers.{index}.{name}": one for name, one in _layer(spec, index).items()}
     return found
 
 
-def parameters(spec: ModelSpec, rank: Rank = SOLE) -> int:
-    return sum(layout.size(rank) for layout in layouts(spec).values())
+def parameters(spec: ModelSpec, rank: Rank = SOLE, unit: Unit = lambda name: 1) -> int:
+    return round(sum(layout.size(rank) * unit(name) for name, layout in layouts(spec).items()))
 
 
-def parameters_read(spec: ModelSpec, tokens: int = 1) -> int:
+def parameters_read(spec: ModelSpec, tokens: int = 1, unit: Unit = lambda name: 1) -> int:
     """By a step of that many tokens, if they choose experts at random."""
-    # A step only looks rows up in the embedding, unless that is also the head.
-    unread = 0 if spec.tied_embeddings else vocabulary_layout(spec).size()
-    if experts := spec.experts:
-        idle = experts.total * (1 - experts.chosen / experts.total) ** tokens
-        unread += round(idle * len(experts.layers) * 3 * experts.size * spec.hidden_size)
-    return parameters(spec) - unread
+
+    def read(name: str) -> float:
+        if (experts := spec.experts) and f"{experts.module}.experts." in name:
+            return unit(name) * (1 - (1 - experts.chosen / experts.total) ** tokens)
+        # A step only looks rows up in the embedding, unless that is also the head.
+        return unit(name) * (name != EMBEDDING or spec.tied_embeddings)
+
+    return parameters(spec, SOLE, read)
 
 
 def _layer(spec: ModelSpec, index: int) -> dict[str, Layout]:

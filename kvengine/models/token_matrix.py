@@ -3,26 +3,25 @@
 from typing import Generic
 
 import torch
-from torch.nn import functional
 
 from kvengine.backends.base import Array, Backend, Matrix
 from kvengine.group import Group
+from kvengine.models.matrices import matrix_of
 from kvengine.models.spec import ModelSpec
 from kvengine.models.tensors import vocabulary_layout
+from kvengine.quantised import Weight, with_rows
 from kvengine.ranks import ranks_of
 
 
 class TokenMatrix(Generic[Array]):
-    def __init__(self, spec: ModelSpec, weight: torch.Tensor, ops: Backend[Array], group: Group) -> None:
+    def __init__(self, spec: ModelSpec, weight: Weight, ops: Backend[Array], group: Group) -> None:
         self._ops: Backend[Array] = ops
         self._group, self._runs = (
             group,
             [vocabulary_layout(spec).span(one) for one in ranks_of(group.rank.width)],
         )
         # Ranks can exchange only tensors of one size.
-        if padding := max(map(len, self._runs)) - len(weight):
-            weight = functional.pad(weight, (0, 0, 0, padding))
-        self._own: Matrix[Array] = ops.matrix(weight, None)
+        self._own: Matrix[Array] = matrix_of(ops, with_rows(weight, max(map(len, self._runs))), None)
 
     def look_up(self, token_ids: Array) -> Array:
         if len(self._runs) == 1:

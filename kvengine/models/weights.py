@@ -2,76 +2,172 @@
 
 import json
 import zlib
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 import xxhash
 from safetensors import safe_open
 
 from kvengine.group import Group
-from kvengine.models.spec import DTYPES, ModelSpec
-from kvengine.models.tensors import layouts
-from kvengine.ranks import Rank
+from kvengine.models.quantised_formats import Format, format_of
+from kvengine.models.spec import DTYPES, ModelSpec, read_config
+from kvengine.models.tensors import EMBEDDING, HEAD, layouts
+from kvengine.models.unpacking import SCALE_NAMES, unpack
+from kvengine.quantised import RUN, Kind, Weight, bytes_per_weight, in_groups, quantise, stacked
+from kvengine.ranks import SOLE, Rank
 from kvrelay.errors import StartupError, explained
+from kvrelay.settings import Settings
 
 _DIGESTS = 1 << 63
 
 
-class Weights(Protocol):
-    dtype: torch.dtype
+class Destination(NamedTuple):
+    device: torch.device = torch.device("cpu")
+    rank: Rank = SOLE
+    quantization: Kind | None = None
 
+
+class Weights(ABC):
+    dtype: torch.dtype  # Of what is not quantised.
+
+    def __init__(self, spec: ModelSpec, destination: Destination) -> None:
+        self._layouts, (self._device, self._rank, self._quantization) = layouts(spec), destination
+        self._router = spec.experts and f".{spec.experts.router}.weight"
+
+    @abstractmethod
     def read(self, name: str) -> torch.Tensor: ...
 
+    @abstractmethod
     def fingerprint(self, group: Group) -> str:
         """Identifies the values that all the ranks have read, whatever their number."""
 
+    def matrix(self, *names: str) -> Weight:
+        """Several make one, with the outputs of all."""
+        parts = [self._matrix(name) for name in names]
+        with explained(f"cannot use {' with '.join(names)}"):
+            return stacked(parts) if len(parts) > 1 else parts[0]
 
-class Checkpoint:
-    def __init__(self, folder: Path, spec: ModelSpec, dtype: torch.dtype | None, rank: Rank) -> None:
+    def bytes_per_value(self, name: str) -> float:
+        kind = self._rounded_to(name)
+        return bytes_per_weight(kind, RUN * (kind == "int4")) if kind else self.dtype.itemsize
+
+    def _matrix(self, name: str) -> Weight:
+        kind = self._rounded_to(name)
+        return quantise(self.read(name).to(self._device), kind) if kind else self.read(name)
+
+    def _rounded_to(self, name: str) -> Kind | None:
+        """Logits and the choice of experts suffer most from rounding."""
+        is_router = self._router and name.endswith(self._router)
+        if not self._quantization or len(self._layouts[name].shape) == 1 or is_router:
+            return None
+        return "int8" if name in (EMBEDDING, HEAD) else self._quantization
+
+
+class Checkpoint(Weights):
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        dtype: torch.dtype | None,
+        destination: Destination,
+        form: Format | None,
+    ) -> None:
         """With no `dtype`, every tensor keeps the format that it was saved in."""
-        self._folder, self._layouts, self._cast, self._rank = folder, layouts(spec), dtype, rank
-        self._digest = 0
-        index = folder / "model.safetensors.index.json"
-        with explained(f"cannot read {index}"):
-            self._shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
-        self.dtype = dtype or self._load("model.layers.0.self_attn.o_proj.weight").dtype
+        super().__init__(spec, destination)
+        self._folder, self._cast, self._form, self._digest = folder, dtype, form, 0
+        self._shards, self._modules = _shards_of(folder), defaultdict[str, set[str]](set)
+        for module, _, name in (one.rpartition(".") for one in self._shards):
+            self._modules[f"{module}.weight"].add(name)
+        self.dtype = (
+            dtype or self._floats(EMBEDDING if form else "model.layers.0.self_attn.o_proj.weight").dtype
+        )
 
     def read(self, name: str) -> torch.Tensor:
-        tensor, layout = self._load(name), self._layouts[name]
+        layout = self._layouts[name]
+        span = layout.span(self._rank)
+        tensor = self._floats(name).narrow(layout.axis, span.start, len(span)).contiguous()
         if self._rank.holds_original(layout.units):
             units = self._rank.part(layout.units)
             edges = map(layout.edge, range(units.start, units.stop + 1))
             pieces = tensor.split_with_sizes([end - start for start, end in pairwise(edges)], layout.axis)
             for unit, piece in zip(units, pieces, strict=True):
-                seed = zlib.crc32(f"{name} {unit}".encode())
-                self._digest += xxhash.xxh3_64_intdigest(piece.flatten().view(torch.uint8).numpy().data, seed)
+                self._add_to_digest(f"{name} {unit}", piece)
         return tensor.to(self._cast or tensor.dtype)
 
     def fingerprint(self, group: Group) -> str:
         return f"{sum(group.collect(self._digest % _DIGESTS)) % _DIGESTS:016x}"
 
+    def bytes_per_value(self, name: str) -> float:
+        form = self._form_of(name)
+        return bytes_per_weight(form.kind, form.group) if form else super().bytes_per_value(name)
+
+    def _form_of(self, name: str) -> Format | None:
+        """A quantised checkpoint leaves some matrices as they were."""
+        is_coded = name != EMBEDDING and self._modules[name].intersection(SCALE_NAMES)
+        return self._form if is_coded else None
+
+    def _matrix(self, name: str) -> Weight:
+        if not (form := self._form_of(name)):
+            return super()._matrix(name)
+
+        def load(part: str) -> torch.Tensor:
+            tensor = self._load(full_name := name.removesuffix("weight") + part)
+            if not self._rank.number:  # Every rank reads all of it.
+                self._add_to_digest(full_name, tensor)
+            return tensor.to(self._device)
+
+        layout = self._layouts[name]
+        own = slice((span := layout.span(self._rank)).start, span.stop)
+        rows, columns = (slice(None), own) if layout.axis else (own, slice(None))
+        with explained(f"cannot read {name} from {self._folder}"):
+            codes, scales, zeros, groups = unpack(form, layout.shape, self._modules[name], load)
+        return in_groups(form.kind, codes[rows, columns], scales[rows], zeros[rows], groups[columns])
+
+    def _floats(self, name: str) -> torch.Tensor:
+        tensor, shape, path = self._load(name), self._layouts[name].shape, self._path(name)
+        if tensor.dtype not in DTYPES.values():
+            raise StartupError(f"{name} in {path} is {tensor.dtype}; supported: {', '.join(DTYPES)}")
+        if tensor.shape != shape:
+            raise StartupError(f"{name} in {path} has shape {tuple(tensor.shape)}; the config says {shape}")
+        return tensor
+
     def _load(self, name: str) -> torch.Tensor:
-        path, layout = self._folder / self._shards.get(name, "model.safetensors"), self._layouts[name]
         # Opened per tensor: pages of a mapped file count as our memory until it is closed.
-        with explained(f"cannot read {name} from {path}"), safe_open(path, "pt") as shard:
+        with (
+            explained(f"cannot read {name} from {self._path(name)}"),
+            safe_open(self._path(name), "pt") as shard,
+        ):
             mapped: torch.Tensor = shard.get_tensor(name)  # Only the pages that are touched get read.
-        if mapped.dtype not in DTYPES.values():
-            raise StartupError(f"{name} in {path} is {mapped.dtype}; supported: {', '.join(DTYPES)}")
-        if mapped.shape != layout.shape:
-            raise StartupError(
-                f"{name} in {path} has shape {tuple(mapped.shape)}; the config says {layout.shape}"
-            )
-        span = layout.span(self._rank)
-        return mapped.narrow(layout.axis, span.start, len(span)).contiguous()
+        return mapped
+
+    def _path(self, name: str) -> Path:
+        return self._folder / self._shards.get(name, "model.safetensors")
+
+    def _add_to_digest(self, name: str, values: torch.Tensor) -> None:
+        data = values.flatten().view(torch.uint8).numpy().data
+        self._digest += xxhash.xxh3_64_intdigest(data, zlib.crc32(name.encode()))
 
 
-class DummyWeights:
+def _shards_of(folder: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if index.exists():
+        with explained(f"cannot read {index}"):
+            return dict(json.loads(index.read_bytes())["weight_map"])
+    with explained(f"cannot read {single}"), safe_open(single, "pt") as shard:
+        return dict.fromkeys(shard.keys(), single.name)
+
+
+class DummyWeights(Weights):
     """Random values that depend only on a tensor's name and shape, so that all workers agree."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, rank: Rank) -> None:
-        self._layouts, self.dtype, self._device, self._rank = layouts(spec), dtype, device, rank
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, destination: Destination) -> None:
+        super().__init__(spec, destination)
+        self.dtype = dtype
 
     def read(self, name: str) -> torch.Tensor:
         layout = self._layouts[name]
@@ -86,3 +182,12 @@ class DummyWeights:
 
     def fingerprint(self, group: Group) -> str:
         return f"dummy on {self._device.type}"  # Each kind of device has its own generator.
+
+
+def open_weights(settings: Settings, folder: Path, spec: ModelSpec, destination: Destination) -> Weights:
+    config, dtype = read_config(folder), DTYPES.get(settings.dtype)
+    if settings.load_format == "dummy":
+        return DummyWeights(spec, dtype or config.dtype or torch.float32, destination)
+    if form := format_of(getattr(config, "quantization_config", None)):
+        destination = destination._replace(quantization=None)
+    return Checkpoint(folder, spec, dtype, destination, form)

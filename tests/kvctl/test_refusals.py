@@ -58,7 +58,7 @@ def test_a_model_that_cannot_be_had(hub, model, message):
     ("config", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which is not supported.*LlamaForCausalLM"),
-        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"model_type": "llama"}, "no model.safetensors"),
         ([], "cannot read .*config.json"),
     ],

@@ -95,7 +95,7 @@ def test_a_token_gets_the_same_bits_on_any_number_of_threads(tmp_path):
     assert numba.threading_layer()  # Raises unless threads did run.
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize(("head_size", "block_size"), [(12, 16), (32, 16), (32, 24)])
 def test_any_region_is_copied_in_wire_order(tmp_path, dtype, head_size, block_size):
     folder = save_tiny_model(tmp_path, head_dim=head_size)

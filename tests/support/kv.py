@@ -51,9 +51,8 @@ def run_in_chunks(engine, prompts, most, seed=0):
 def assert_copies_in_wire_order(store):
     geometry, rng = store.geometry, np.random.default_rng(0)
     whole, part = geometry.whole(range(60)), KvRegion(range(1, 2), range(1, 2), range(7, 55))
-    kind = f"u{geometry.value_bytes}"
     values, other = (
-        rng.integers(0, 0x7000, region.shape(geometry.head_size), kind) for region in (whole, part)
+        rng.integers(0, 0x70, region.shape(geometry.row_bytes), np.uint8) for region in (whole, part)
     )
     write_kv(store, [5, 2, 9, 3], whole, values.tobytes())
     assert read_kv(store, [5, 2, 9, 3], part) == values[1:2, :, 1:2, 7:55].tobytes()

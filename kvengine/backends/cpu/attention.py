@@ -11,18 +11,19 @@ import numpy as np
 from numba import prange
 
 from kvengine.backends.cpu.elementwise import exponentiate
+from kvengine.backends.cpu.emit import LANES, TILE_PANELS
 from kvengine.backends.cpu.jit import helper
 from kvengine.backends.cpu.matmul import TILE_ROWS, for_any_rows, multiply_tile
 from kvengine.backends.cpu.simd import (
-    LANES,
-    TILE_PANELS,
     address,
     at,
     at_each,
     fma_rows,
+    load,
     load_each,
     pick_each,
     run_of,
+    store,
     store_rows,
     zero_each,
 )
@@ -65,8 +66,34 @@ def _softmax_row(scores: Any, start: int, end: int, seen_from: int, seen_to: int
 
 
 @helper
+def _line_up(
+    scales: Any, pages: Any, starts: Any, first_page: int, end_page: int, kv_head: int, out: Any
+) -> None:
+    """The scales of keys and of values, by position."""
+    for page in range(first_page, end_page):
+        own = at(address(scales), (pages[page] * scales.shape[1] + kv_head) * 2 * LANES)
+        store(at(address(out), starts[page]), load(own))
+        store(at(address(out), out.shape[1] + starts[page]), load(at(own, LANES)))
+
+
+@helper
+def _scale_row(line: Any, scales: Any, start: int, end: int) -> None:
+    for i in range(start, end, LANES):
+        store(at(line, i), load(at(line, i)) * load(at(scales, i)))
+
+
+@helper
 def _attend_part(
-    queries: Any, kv: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, part: int, parts: int
+    queries: Any,
+    kv: Any,
+    scales: Any,
+    spans: Any,
+    pages: Any,
+    starts: Any,
+    window: int,
+    out: Any,
+    part: int,
+    parts: int,
 ) -> None:
     kv_heads, tokens, group, size = queries.shape
     half_page = kv.shape[3]
@@ -74,6 +101,7 @@ def _attend_part(
     # An odd number of cache lines per row keeps the rows out of each other's cache sets.
     stride = (starts[-1] // LANES + 2 | 1) * LANES
     scores = np.empty((TILE_ROWS, stride), np.float32)
+    lined_up = np.empty((2, stride), np.float32)
     mixed = np.empty((TILE_ROWS, padded), np.float32)
     totals = np.empty(TILE_ROWS, np.float32)
     offsets = np.empty(pages.shape[1] + _PREFETCH_PAGES, np.int64)
@@ -107,12 +135,17 @@ def _attend_part(
                     columns = at_each(address(scores), pick_each(address(starts), run), 1)
                     multiply_tile(rows, zero, tile, size, panels, columns, stride, ahead, 2 * LANES)
 
+                start, own_pages = starts[first_page], at(address(pages), sequence * pages.shape[1])
+                if scales.size:
+                    _line_up(scales, own_pages, starts, first_page, end_page, kv_head, lined_up)
                 for row in range(rows):
                     seen_to = first_position + (first_row + row) // group + 1
                     line = at(address(scores), row * stride)
-                    totals[row] = _softmax_row(
-                        line, starts[first_page], end, seen_to - window, seen_to, scale
-                    )
+                    if scales.size:
+                        _scale_row(line, address(lined_up), start, end)
+                    totals[row] = _softmax_row(line, start, end, seen_to - window, seen_to, scale)
+                    if scales.size:
+                        _scale_row(line, at(address(lined_up), stride), start, end)
 
                 live_offsets, live_starts = at(address(offsets), first_page), at(address(starts), first_page)
                 for first in range(0, padded // LANES, TILE_PANELS):
@@ -143,7 +176,7 @@ def _attend_part(
 
 
 def attend(
-    queries: Any, kv: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, parts: int
+    queries: Any, kv: Any, scales: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, parts: int
 ) -> None:
     """Fills `out[token, head * dim]`. A token sees the last `window` positions up to its own.
 
@@ -151,4 +184,4 @@ def attend(
     `pages[s, i]` is its i-th page, which holds positions `starts[i]` to `starts[i + 1]`.
     """
     for part in prange(parts):
-        _attend_part(queries, kv, spans, pages, starts, window, out, int(part), parts)
+        _attend_part(queries, kv, scales, spans, pages, starts, window, out, int(part), parts)

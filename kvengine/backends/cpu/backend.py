@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from kvengine.backends.base import ExpertWeights
 from kvengine.backends.cpu import attention, elementwise, kv_copy, kv_pages, sampling
+from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import compiled
 from kvengine.backends.cpu.memory import Arena, lane_slots, lazy_zeros, vectors
-from kvengine.backends.cpu.packed import Array, PackedMatrix, PackedMixture
-from kvengine.backends.cpu.simd import LANES
+from kvengine.backends.cpu.packed import PackedMatrix, PackedMixture
+from kvengine.backends.cpu.panels import Array
 from kvengine.backends.cpu.threads import Threads
 from kvengine.batch import Batch, Indices, slots_of
 from kvengine.cores import Cores
 from kvengine.device import CPU, Mark
 from kvengine.models.architectures import Experts
-from kvengine.models.spec import ModelSpec
+from kvengine.models.spec import KV_PEAKS, ModelSpec
 from kvengine.plan import Draw
+from kvengine.quantised import Weight
 from kvrelay.blocks import KvRegion
 
 _NO_NORMS = np.empty((0, 0), np.float32)
@@ -35,6 +38,8 @@ class PagedCache:
         half_page = LANES * LANES * vectors(spec.head_size)
         shape = (spec.layers, num_blocks * self._pages_per_block, spec.kv_heads, 2, half_page)
         self._kv = lazy_zeros(shape, dtype)
+        self._peak = KV_PEAKS.get(dtype, 0.0)
+        self._scales = lazy_zeros((*shape[:-1], LANES * bool(self._peak)), torch.float32)
         self._slots = lane_slots(dtype)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._angles_of = compiled(kv_pages.rotary_angles, threaded=False)
@@ -58,7 +63,16 @@ class PagedCache:
         queries = np.empty((spec.kv_heads, len(qkv), spec.heads // spec.kv_heads, spec.head_size), np.float32)
         norms = _NO_NORMS if head_norms is None else head_norms
         self._store(
-            qkv, self._angles, norms, spec.norm_epsilon, self._cells, self._slots, self._kv[layer], queries
+            qkv,
+            self._angles,
+            norms,
+            spec.norm_epsilon,
+            self._cells,
+            self._slots,
+            self._kv[layer],
+            self._scales[layer],
+            self._peak,
+            queries,
         )
         return queries
 
@@ -69,6 +83,7 @@ class PagedCache:
         self._attend(
             queries,
             self._kv[layer],
+            self._scales[layer],
             self._spans,
             self._pages,
             self._page_starts,
@@ -87,10 +102,19 @@ class PagedCache:
     def _copy_region(
         self, blocks: Sequence[int], region: KvRegion, data: torch.Tensor, *, into_pool: bool
     ) -> Mark:
-        plain = data.numpy().view(self._kv.dtype).reshape(region.shape(self._spec.head_size))
+        rows, size = data.numpy().reshape(region.shape(self.geometry.row_bytes)), self._spec.head_size
         cells = slots_of(blocks, region.tokens, self._block_size, self._pages_per_block * LANES)
-        layers = self._kv[region.layers.start : region.layers.stop]
-        self._copy(layers, cells, self._slots, plain, region.heads.start, into_pool)
+        layers, heads = (slice(part.start, part.stop) for part in (region.layers, region.heads))
+        self._copy(
+            self._kv[layers], cells, self._slots, rows.view(self._kv.dtype), size, heads.start, into_pool
+        )
+        if self._peak:
+            pooled = self._scales[layers, :, heads].transpose(0, 3, 2, 1, 4)
+            wired, (page, place) = rows[..., size:].view(np.float32)[..., 0], np.divmod(cells, LANES)
+            if into_pool:
+                pooled[..., page, place] = wired
+            else:
+                wired[:] = pooled[..., page, place]
         return CPU.mark()
 
 
@@ -117,15 +141,17 @@ class CpuBackend:
     def indices(self, values: Indices) -> Array:
         return values
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
-        return PackedMatrix(weight, bias, self._arena, self._threads)
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
+        matrix = PackedMatrix(weight, bias, self._arena, self._threads)
+        matrix.panels.put(0, weight)
+        return matrix
 
     def mixture(self, experts: Experts, weights: ExpertWeights) -> PackedMixture:
         return PackedMixture(experts, weights, self._arena, self._threads, self.silu_multiply)
 
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
-        padded = vectors(block_size) * vectors(spec.head_size) * LANES * LANES
-        return spec.layers * spec.kv_heads * 2 * padded * dtype.itemsize
+        padded = replace(spec.kv_geometry(dtype), head_size=vectors(spec.head_size) * LANES)
+        return padded.token_bytes * vectors(block_size) * LANES
 
     def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> PagedCache:
         return PagedCache(spec, dtype, block_size, num_blocks, self._threads)

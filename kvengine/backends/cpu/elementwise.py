@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import helper
 from kvengine.backends.cpu.simd import (
-    LANES,
     address,
     at,
     fma,
@@ -61,6 +61,19 @@ def exponentiate(values: Any, start: int, end: int, scale: float) -> Any:
         store(at(values, i), weights)
         totals = totals + weights
     return lane_sum(totals)
+
+
+@helper
+def largest_size(x: Any, width: int) -> Any:
+    whole = width - width % LANES
+    peaks = splat(0.0)
+    for i in range(0, whole, LANES):
+        values = load(at(x, i))
+        peaks = maximum(maximum(values, splat(0.0) - values), peaks)
+    peak = lane_max(peaks)
+    for i in range(whole, width):
+        peak = max(peak, abs(x[i]))
+    return peak
 
 
 @helper

@@ -6,10 +6,6 @@ A token's result is the same bits in any batch: its products are, and it adds th
 from typing import Any
 
 import numpy as np
-from numba import prange
-
-from kvengine.backends.cpu.jit import share
-from kvengine.backends.cpu.matmul import multiply_panels
 
 
 def route(scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any, starts: Any) -> None:
@@ -42,16 +38,6 @@ def route(scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any
             starts[places[row, choice]] -= 1
             places[row, choice] = starts[places[row, choice]]
             tokens[places[row, choice]] = row
-
-
-def multiply_groups(x: Any, packed: Any, zeros: Any, starts: Any, out: Any, parts: int) -> None:
-    """Multiplies each expert's pairs by its matrix. It reads no expert that has none."""
-    for part in prange(parts):
-        first, end = share(packed.shape[1], int(part), parts)
-        for expert in range(len(packed)):
-            start, stop = starts[expert], starts[expert + 1]
-            if start < stop:
-                multiply_panels(x[start:stop], packed[expert], zeros, out[start:stop], first, end)
 
 
 def combine(results: Any, weights: Any, places: Any, out: Any) -> None:

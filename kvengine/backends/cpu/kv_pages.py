@@ -4,6 +4,8 @@ A layer's KV is `[page, kv head, keys or values, 16 * padded head size]`. A page
 and a block is a whole number of pages. Both halves are panels that `multiply_tile` can read:
 keys are `[dim, 16 tokens]` and values `[dim // 16, token, 16 dims]`. A *cell* is
 `page * 16 + the token's place in it`. `slots[lane]` says where a vector's lane lies in memory.
+
+8-bit KV also has `scales[page, kv head, keys or values, token]`, which is otherwise empty.
 """
 
 from typing import Any
@@ -11,9 +13,10 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from kvengine.backends.cpu.elementwise import rms_norm_row
+from kvengine.backends.cpu.elementwise import largest_size, rms_norm_row
+from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import helper
-from kvengine.backends.cpu.simd import LANES, address, at, store_rounded
+from kvengine.backends.cpu.simd import address, at, store_rounded
 
 
 @helper
@@ -45,6 +48,14 @@ def _rotate(head: Any, angles: Any, out: Any, half: int) -> None:
 
 
 @helper
+def _scale_down(vector: Any, size: int, peak: float) -> Any:
+    scale = max(largest_size(vector, size), np.float32(1e-30)) / np.float32(peak)
+    for dim in range(size):
+        vector[dim] /= scale
+    return scale
+
+
+@helper
 def _rotate_and_store_token(
     token: int,
     qkv: Any,
@@ -54,6 +65,8 @@ def _rotate_and_store_token(
     cell: int,
     slots: Any,
     kv: Any,
+    scales: Any,
+    peak: float,
     queries: Any,
 ) -> None:
     kv_heads, tokens, group, size = queries.shape
@@ -70,6 +83,9 @@ def _rotate_and_store_token(
             _rotate(at(row, (kv_head * group + member) * size), turn, query, size // 2)
         key, value = at(row, (heads + kv_head) * size), at(row, (heads + kv_heads + kv_head) * size)
         _rotate(key, turn, key, size // 2)
+        if scales.size:
+            scales[page, kv_head, 0, place] = _scale_down(key, size, peak)
+            scales[page, kv_head, 1, place] = _scale_down(value, size, peak)
         keys = at(address(kv), (page * kv_heads + kv_head) * 2 * half_page)
         for dim in range(size):
             store_rounded(at(keys, key_index(place, dim, address(slots))), key[dim])
@@ -77,11 +93,22 @@ def _rotate_and_store_token(
 
 
 def rotate_and_store(
-    qkv: Any, angles: Any, norms: Any, epsilon: float, cells: Any, slots: Any, kv: Any, queries: Any
+    qkv: Any,
+    angles: Any,
+    norms: Any,
+    epsilon: float,
+    cells: Any,
+    slots: Any,
+    kv: Any,
+    scales: Any,
+    peak: float,
+    queries: Any,
 ) -> None:
     """Stores keys and values in `kv`, and fills `queries[kv head, token, group, dim]`.
 
     `norms` is empty, or the weights of a norm on each query head and on each key head.
     """
     for token in prange(len(qkv)):
-        _rotate_and_store_token(int(token), qkv, angles, norms, epsilon, cells[token], slots, kv, queries)
+        _rotate_and_store_token(
+            int(token), qkv, angles, norms, epsilon, cells[token], slots, kv, scales, peak, queries
+        )

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from kvengine.backends.cpu.emit import LANES, TILE_PANELS
 from kvengine.backends.cpu.jit import helper, share
 from kvengine.backends.cpu.simd import (
-    LANES,
-    TILE_PANELS,
     address,
     at,
     at_each,
@@ -66,7 +65,7 @@ def multiply_tile(
 
 
 @helper
-def multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: int) -> None:
+def _multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: int) -> None:
     rows, depth = x.shape
     width = out.shape[1]
     bands = -(-rows // max(_MIN_BAND_ROWS, _BAND_FLOATS // depth))
@@ -88,11 +87,19 @@ def multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: i
                 multiply_tile(end_row - row, initial, inputs, depth, panels, outs, width, ahead, pace)
 
 
-def multiply(x: Any, packed: Any, bias: Any, out: Any, parts: int) -> None:
-    """`out[rows, panels * 16] = x @ weights.T + bias`."""
+@helper
+def _multiply_part(x: Any, packed: Any, bias: Any, starts: Any, out: Any, part: int, parts: int) -> None:
+    first, end = share(packed.shape[1], part, parts)
+    for matrix in range(len(packed)):
+        start, stop = starts[matrix], starts[matrix + 1]
+        if start < stop:
+            _multiply_panels(x[start:stop], packed[matrix], bias, out[start:stop], first, end)
+
+
+def multiply(x: Any, packed: Any, bias: Any, starts: Any, out: Any, parts: int) -> None:
+    """`out = x @ weights.T + bias`, where the rows from `starts[i]` take matrix i. Idle ones are not read."""
     for part in prange(parts):
-        first, end = share(len(packed), int(part), parts)
-        multiply_panels(x, packed, bias, out, first, end)
+        _multiply_part(x, packed, bias, starts, out, int(part), parts)
 
 
 def look_up(indices: Any, packed: Any, out: Any) -> None:

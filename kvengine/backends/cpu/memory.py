@@ -9,10 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvengine.backends.cpu.simd import BFLOAT16_LANE_SLOTS, LANES
+from kvengine.backends.cpu.emit import BFLOAT16_LANE_SLOTS, LANES
 
-# How `simd` tells the formats apart.
-_STORAGE = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
+# How `emit` tells the formats apart. The last two hold codes of weights.
+_STORAGE = {
+    torch.float32: np.float32,
+    torch.bfloat16: np.uint16,
+    torch.float16: np.int16,
+    torch.int8: np.int8,
+    torch.float8_e4m3fn: np.uint8,
+    torch.uint8: np.uint8,
+    torch.uint16: np.uint16,
+}
 _SLAB_BYTES = 256 << 20
 _CACHE_LINE = 64
 
@@ -34,7 +42,8 @@ def _map(size: int, advice: str) -> NDArray[np.uint8]:
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
     """In small pages: with huge ones, the first block would cost 2 MB in every layer."""
-    return _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE").view(_STORAGE[dtype]).reshape(shape)
+    size = math.prod(shape) * dtype.itemsize
+    return _map(max(1, size), "MADV_NOHUGEPAGE")[:size].view(_STORAGE[dtype]).reshape(shape)
 
 
 class Arena:

@@ -1,64 +1,39 @@
-"""Weights in the panels that `matmul` reads: a matrix, or one layer's experts."""
+"""Products on a CPU: with a matrix, or with one layer's experts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvengine.backends.base import ExpertWeights
 from kvengine.backends.cpu import experts as kernels
-from kvengine.backends.cpu import matmul
+from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import compiled
-from kvengine.backends.cpu.memory import Arena, lane_slots, vectors
-from kvengine.backends.cpu.simd import LANES
+from kvengine.backends.cpu.memory import Arena, vectors
+from kvengine.backends.cpu.panels import Array, panels_for
 from kvengine.backends.cpu.threads import Threads
 from kvengine.models.architectures import Experts
-
-Array = NDArray[Any]
-
-
-def _packed_shape(weight: torch.Tensor) -> tuple[int, int, int]:
-    return vectors(len(weight)), weight.shape[1], LANES
-
-
-def _pack(weight: torch.Tensor, packed: Array) -> None:
-    panels, inputs, _ = packed.shape
-    if padding := panels * LANES - len(weight):
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    source, target = weight.view(panels, LANES, inputs), torch.from_numpy(packed).view(weight.dtype)
-    for first in range(0, panels, 64):  # In pieces that stay in the cache.
-        piece = source[first : first + 64, np.argsort(lane_slots(weight.dtype))]
-        target[first : first + 64] = piece.transpose(1, 2)
-
-
-def _trimmed(out: Array, outputs: int) -> Array:
-    return out if out.shape[1] == outputs else out[:, :outputs].copy()
+from kvengine.quantised import Weight
 
 
 class PackedMatrix:
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, arena: Arena, threads: Threads
+        self, like: Weight, bias: torch.Tensor | None, arena: Arena, threads: Threads, count: int = 1
     ) -> None:
-        self._outputs, self._threads = len(weight), threads
-        self._packed = arena.zeros(_packed_shape(weight), weight.dtype)
-        _pack(weight, self._packed)
-        self._bias = np.zeros(len(self._packed) * LANES, np.float32)
+        """It is blank until weights are `put` in its `panels`."""
+        self.panels, self._outputs = panels_for(count, like, arena, threads), len(like)
+        self._bias, self._all_rows = np.zeros(vectors(len(like)) * LANES, np.float32), np.zeros(2, np.int64)
         if bias is not None:
             self._bias[: self._outputs] = bias.float().numpy()
-        self._multiply = compiled(matmul.multiply, threaded=threads.several, variant=weight.dtype)
-        self._look_up = compiled(matmul.look_up, threaded=False, variant=weight.dtype)
 
-    def multiply(self, x: Array) -> Array:
-        out = np.empty((len(x), len(self._bias)), np.float32)
-        self._multiply(x, self._packed, self._bias, out, self._threads.update())
-        return _trimmed(out, self._outputs)
+    def multiply(self, x: Array, starts: Array | None = None) -> Array:
+        """Where there are several, the rows from `starts[i]` take matrix i."""
+        out, self._all_rows[1] = np.empty((len(x), len(self._bias)), np.float32), len(x)
+        self.panels.multiply(x, self._bias, self._all_rows if starts is None else starts, out)
+        return out if len(self._bias) == self._outputs else out[:, : self._outputs].copy()
 
     def look_up(self, indices: Array) -> Array:
-        out = np.empty((len(indices), self._packed.shape[1]), np.float32)
-        self._look_up(indices, self._packed, out)
-        return out
+        return self.panels.look_up(indices)
 
 
 class PackedMixture:
@@ -70,18 +45,15 @@ class PackedMixture:
         threads: Threads,
         activate: Callable[[Array], Array],
     ) -> None:
-        self._experts, self._threads, self._activate = experts, threads, activate
+        self._experts, self._activate = experts, activate
         for index, (gate_up, down) in enumerate(weights):
             if not index:
-                dtype = down.dtype
                 self._gate_up, self._down = (
-                    arena.zeros((experts.total, *_packed_shape(one)), dtype) for one in (gate_up, down)
+                    PackedMatrix(one, None, arena, threads, experts.total) for one in (gate_up, down)
                 )
-            _pack(gate_up.to(dtype), self._gate_up[index])
-            _pack(down.to(dtype), self._down[index])
-        self._no_bias = np.zeros(max(self._gate_up.shape[1], self._down.shape[1]) * LANES, np.float32)
+            self._gate_up.panels.put(index, gate_up)
+            self._down.panels.put(index, down)
         self._route = compiled(kernels.route, threaded=False)
-        self._multiply_groups = compiled(kernels.multiply_groups, threaded=threads.several, variant=dtype)
         self._combine = compiled(kernels.combine, threaded=False)
 
     def mix(self, x: Array, scores: Array) -> Array:
@@ -89,12 +61,6 @@ class PackedMixture:
         weights, places = np.empty(shape, np.float32), np.empty(shape, np.int64)
         tokens, starts = np.empty(places.size, np.int64), np.zeros(experts.total + 1, np.int64)
         self._route(scores, experts.renormalise, weights, places, tokens, starts)
-        gate_up = _trimmed(self._multiply(x[tokens], self._gate_up, starts), 2 * self._down.shape[2])
-        out = np.zeros(x.shape, np.float32)
-        self._combine(self._multiply(self._activate(gate_up), self._down, starts), weights, places, out)
-        return out
-
-    def _multiply(self, x: Array, packed: Array, starts: Array) -> Array:
-        out = np.empty((len(x), packed.shape[1] * LANES), np.float32)
-        self._multiply_groups(x, packed, self._no_bias, starts, out, self._threads.update())
+        hidden, out = self._activate(self._gate_up.multiply(x[tokens], starts)), np.zeros(x.shape, np.float32)
+        self._combine(self._down.multiply(hidden, starts), weights, places, out)
         return out

@@ -6,8 +6,9 @@ import numpy as np
 from numba import prange
 
 from kvengine.backends.cpu.elementwise import exponentiate
+from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import helper
-from kvengine.backends.cpu.simd import LANES, address, at, lane_sum, load, splat, where_at_least
+from kvengine.backends.cpu.simd import address, at, lane_sum, load, splat, where_at_least
 
 _BITS_OF_ONE = 0x3F800000
 

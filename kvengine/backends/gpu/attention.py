@@ -7,6 +7,7 @@ head, so KV is read once for the whole group.
 import triton
 import triton.language as tl
 
+from kvengine.backends.gpu.codes import decoded
 from kvengine.backends.gpu.kv_blocks import key_offset
 
 # Finite, so that a row which has seen only masked keys makes no NaN.
@@ -15,7 +16,7 @@ LOWEST = tl.constexpr(-1e30)
 
 @triton.jit
 def _take_in(
-    sums, queries, position, kv, table, kv_head, start, end, window, scale,
+    sums, queries, position, kv, scales, table, kv_head, start, end, window, scale,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
@@ -26,10 +27,12 @@ def _take_in(
         seen = first + tl.arange(0, KEYS)
         written = seen < end if MASKED else tl.full((KEYS,), True, tl.int1)  # Later slots may hold anything.
         block = tl.load(table + seen // BLOCK_SIZE, written, 0)
-        cells = kv + key_offset(block, seen % BLOCK_SIZE, kv_head, KV_HEADS, BLOCK_SIZE, SIZE)[:, None] + dims
-        stored = written[:, None] & (dims < SIZE)
-        keys = tl.load(cells, stored, 0.0).to(queries.dtype)
+        rows = key_offset(block, seen % BLOCK_SIZE, kv_head, KV_HEADS, BLOCK_SIZE, 1)
+        cells, stored = kv + (rows * SIZE)[:, None] + dims, written[:, None] & (dims < SIZE)
+        keys = decoded(tl.load(cells, stored, 0), queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if scales is not None:
+            scores *= tl.load(scales + rows, written, 0.0)[None, :]
         if MASKED:
             visible = (seen[None, :] <= position) & (seen[None, :] > position - window)
             scores = tl.where(visible, scores, float("-inf"))
@@ -37,14 +40,17 @@ def _take_in(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
-        values = tl.load(cells + KV_HEADS * BLOCK_SIZE * SIZE, stored, 0.0).to(queries.dtype)
+        values = decoded(tl.load(cells + KV_HEADS * BLOCK_SIZE * SIZE, stored, 0), queries.dtype)
+        if scales is not None:  # On the values, since a weight times a scale could vanish in float16.
+            value_scales = tl.load(scales + rows + KV_HEADS * BLOCK_SIZE, written, 0.0)
+            values *= value_scales.to(queries.dtype)[:, None]
         mixed = tl.dot(weights.to(queries.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return peak, total, mixed
 
 
 @triton.jit
 def attend(
-    qkv, kv, tiles, tables, out, parts, part_weights, window, scale,
+    qkv, kv, scales, tiles, tables, out, parts, part_weights, window, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -77,7 +83,7 @@ def attend(
     if parts is None:  # Bound by arithmetic, so the keys that every row sees skip the mask.
         plain_end = tl.where(end <= window, first_position // KEYS * KEYS, start)
         sums = _take_in(
-            sums, queries, position, kv, table, kv_head, start, plain_end, window, scale,
+            sums, queries, position, kv, scales, table, kv_head, start, plain_end, window, scale,
             KV_HEADS, SIZE, BLOCK_SIZE, KEYS, False,
         )  # fmt: skip
         start = plain_end
@@ -86,7 +92,7 @@ def attend(
         end = tl.minimum(end, start + runs * (split + 1) // splits * KEYS)
         start += runs * split // splits * KEYS
     peak, total, mixed = _take_in(
-        sums, queries, position, kv, table, kv_head, start, end, window, scale,
+        sums, queries, position, kv, scales, table, kv_head, start, end, window, scale,
         KV_HEADS, SIZE, BLOCK_SIZE, KEYS, True,
     )  # fmt: skip
 

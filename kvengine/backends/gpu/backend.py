@@ -10,47 +10,46 @@ from kvengine.backends.gpu import elementwise, matmul, sampling
 from kvengine.backends.gpu.cache import PagedCache
 from kvengine.backends.gpu.launch import INTERPRETED, launch
 from kvengine.backends.gpu.mixture import TritonMixture
+from kvengine.backends.gpu.stack import Stack
 from kvengine.device import Device
 from kvengine.models.architectures import Experts
 from kvengine.models.spec import ModelSpec
+from kvengine.quantised import Quantised, Weight
 
 
 class CublasMatrix:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+    def __init__(self, stack: Stack, bias: Tensor | None, device: Device) -> None:
+        self._stack, self._bias, self._device = stack, bias, device
 
     def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)
+        return functional.linear(x, self._stack.values[0], self._bias)
 
     def look_up(self, indices: Tensor) -> Tensor:
-        return self._weight.index_select(0, indices).float()
+        return self._stack.look_up(indices)
 
 
 class InvariantMatrix(CublasMatrix):
-    def __init__(self, weight: Tensor, bias: Tensor | None, device: Device) -> None:
-        super().__init__(weight, bias)
-        self._device = device
-
     def multiply(self, x: Tensor) -> Tensor:
-        outputs, inputs = self._weight.shape
-        out = x.new_empty(len(x), outputs)
-        rows, columns, depth, warps, stages = self._tile(len(x))
+        stack = self._stack
+        out = x.new_empty(len(x), stack.outputs)
+        rows, columns, depth, warps, stages = self._tile(len(x), x.itemsize)
         fitting = self._device.shared_bytes // ((rows + columns) * depth * x.itemsize)
         launch(
-            matmul.multiply, (cdiv(len(x), rows) * cdiv(outputs, columns),),
-            x, self._weight, self._bias, out, len(x), outputs, inputs,
-            ROWS=rows, COLUMNS=columns, DEPTH=depth, num_warps=warps, num_stages=min(stages, fitting),
+            matmul.multiply, (cdiv(len(x), rows) * cdiv(stack.outputs, columns),),
+            x, stack.values, stack.scales, self._bias, out, len(x), stack.outputs, stack.inputs,
+            **stack.constants, ROWS=rows, COLUMNS=columns, DEPTH=depth,
+            num_warps=warps, num_stages=min(stages, fitting),
         )  # fmt: skip
         return out
 
-    def _tile(self, rows: int) -> tuple[int, int, int, int, int]:
+    def _tile(self, rows: int, itemsize: int) -> tuple[int, int, int, int, int]:
         """The largest that gives most processors a program. Each was the best at some size on an H100."""
-        if self._weight.itemsize == 4 or INTERPRETED:  # No matrix units do these sums.
+        if itemsize == 4 or INTERPRETED:  # No matrix units do these sums.
             return 64, 64, 32, 4, 4
         if rows <= 16:
             return 16, 32, 256, 4, 5
         for tile in ((128, 256, 64, 8, 4), (64, 64, 128, 4, 5)):
-            programs = cdiv(rows, tile[0]) * cdiv(len(self._weight), tile[1])
+            programs = cdiv(rows, tile[0]) * cdiv(self._stack.outputs, tile[1])
             if rows > 64 and programs >= 0.7 * self._device.processors:
                 return tile
         return 64, 32, 128, 4, 6
@@ -65,12 +64,11 @@ class TritonBackend:
     def array(self, values: Tensor) -> Tensor:
         return values.to(self.device.torch, torch.float32, copy=True)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> CublasMatrix:
-        place = self.device.torch
-        weight, bias = weight.to(place, self.dtype), None if bias is None else bias.to(place, self.dtype)
-        return (
-            InvariantMatrix(weight, bias, self.device) if self._deterministic else CublasMatrix(weight, bias)
-        )
+    def matrix(self, weight: Weight, bias: Tensor | None) -> CublasMatrix:
+        stack = Stack(1, weight, self.dtype, self.device.torch)
+        stack.put(0, weight)
+        kind = InvariantMatrix if self._deterministic or isinstance(weight, Quantised) else CublasMatrix
+        return kind(stack, None if bias is None else bias.to(self.device.torch, self.dtype), self.device)
 
     def view(self, values: Tensor) -> Tensor:
         return values

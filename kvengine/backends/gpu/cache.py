@@ -13,7 +13,7 @@ from kvengine.backends.gpu.launch import launch
 from kvengine.backends.gpu.tiler import MAX_SPLITS, Tiler, Tiling
 from kvengine.batch import slots_of
 from kvengine.device import Device, Mark
-from kvengine.models.spec import ModelSpec
+from kvengine.models.spec import KV_PEAKS, ModelSpec
 from kvrelay.blocks import KvRegion
 
 _NO_WINDOW = 1 << 30
@@ -46,8 +46,11 @@ class PagedCache:
         self.device, self.geometry = device, spec.kv_geometry(dtype)
         self._spec, self._block_size = spec, block_size
         shape = (spec.layers, num_blocks, 2, spec.kv_heads, block_size, spec.head_size)
-        self._kv = torch.empty(shape, dtype=dtype, device=device.torch)
-        self._layers = self._kv.unbind()
+        self._peak, storage = KV_PEAKS.get(dtype), torch.uint8 if dtype == torch.float8_e4m3fn else dtype
+        self._kv = torch.empty(shape, dtype=storage, device=device.torch)
+        self._scales = torch.empty(*shape[:-1], 1, device=device.torch) if self._peak else None
+        scales = [None] * spec.layers if self._scales is None else self._scales.unbind()
+        self._layers = list(zip(self._kv.unbind(), scales, strict=True))
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device.torch)
         self._move_stream = device.new_stream(urgency=2)  # Steps wait for it, so it must not be NCCL's.
         padded = max(16, next_power_of_2(spec.head_size))
@@ -67,8 +70,8 @@ class PagedCache:
         spec, norms = self._spec, (None, None) if head_norms is None else head_norms.unbind()
         launch(
             kv_blocks.rotate_and_store, (len(qkv),),
-            qkv, self._cosines, self._sines, self._inputs.slots, *norms, self._layers[layer],
-            spec.norm_epsilon, HEADS=spec.heads, PADDED_HEADS=next_power_of_2(spec.heads),
+            qkv, self._cosines, self._sines, self._inputs.slots, *norms, *self._layers[layer],
+            spec.norm_epsilon, PEAK=self._peak, HEADS=spec.heads, PADDED_HEADS=next_power_of_2(spec.heads),
             PADDED_KV_HEADS=next_power_of_2(spec.kv_heads), **self._shape,
         )  # fmt: skip
         return qkv
@@ -82,8 +85,8 @@ class PagedCache:
         def attend_tiles(tiles: Tensor, tiling: Tiling, parts: Tensor | None, weights: Tensor | None) -> None:
             launch(
                 attention.attend, (len(tiles) * spec.kv_heads,),
-                queries, self._layers[layer], tiles, inputs.block_tables, out, parts, weights, window, scale,
-                HEADS=spec.heads, **self._shape, **tiling._asdict(),
+                queries, *self._layers[layer], tiles, inputs.block_tables, out, parts, weights,
+                window, scale, HEADS=spec.heads, **self._shape, **tiling._asdict(),
             )  # fmt: skip
 
         attend_tiles(inputs.prefill_tiles, tiler.prefill, None, None)
@@ -122,10 +125,16 @@ class PagedCache:
 
     def _copy(self, blocks: Sequence[int], region: KvRegion, data: Tensor, *, into_pool: bool) -> None:
         slots = self.device.upload(torch.from_numpy(slots_of(blocks, region.tokens, self._block_size)))
-        plain = data.view(self._kv.dtype).view(region.shape(self._spec.head_size))
-        launch(
-            kv_blocks.copy_tokens,
-            (cdiv(len(slots), _COPY_TOKENS), len(region.heads), 2 * len(region.layers)),
-            self._kv, slots, plain, self._kv.stride(0), region.layers.start, region.heads.start, len(slots),
-            TOKENS=_COPY_TOKENS, INTO_POOL=into_pool, **self._shape,
-        )  # fmt: skip
+        wired = data.view(self._kv.dtype).view(*region.shape(-1))
+        parts = [(self._kv, wired)]
+        if self._scales is not None:
+            parts.append((self._scales.view(self._kv.dtype), wired[..., self._spec.head_size :]))
+        for pool, plain in parts:
+            launch(
+                kv_blocks.copy_tokens,
+                (cdiv(len(slots), _COPY_TOKENS), len(region.heads), 2 * len(region.layers)),
+                pool, slots, plain, pool.stride(0), region.layers.start, region.heads.start, len(slots),
+                KV_HEADS=self._spec.kv_heads, SIZE=pool.shape[-1], BLOCK_SIZE=self._block_size,
+                PADDED_SIZE=next_power_of_2(pool.shape[-1]), WIRE_ROW=wired.shape[-1], TOKENS=_COPY_TOKENS,
+                INTO_POOL=into_pool,
+            )  # fmt: skip

@@ -7,6 +7,8 @@ can be captured in a graph. As in `matmul`, a token's result is the same bits in
 import triton
 import triton.language as tl
 
+from kvengine.backends.gpu.codes import load_weights
+
 
 @triton.jit
 def route(
@@ -43,7 +45,7 @@ def list_pairs(picks, lists, counts, tokens, CHOSEN: tl.constexpr, RUN: tl.const
 
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_groups(
-    x, weight, out, lists, counts, tokens, outputs, inputs,
+    x, weight, scales, out, lists, counts, tokens, outputs, inputs, KIND: tl.constexpr, GROUP: tl.constexpr,
     TOTAL: tl.constexpr, PADDED: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -56,16 +58,16 @@ def multiply_groups(
         places = (tl.program_id(1) - tl.sum(tl.where(is_before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
         is_live = places < tl.load(counts + expert)
         pair = tl.load(lists + expert * tokens + places, is_live, 0).to(tl.int64)[:, None]
-        column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
         lefts = x + pair // PAIRS_PER_ROW * inputs
-        rights = weight + (expert.to(tl.int64) * outputs + column) * inputs
+        own, exists = expert.to(tl.int64) * outputs + column, column < outputs
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, inputs, DEPTH):
             k = first + tl.arange(0, DEPTH)
             left = tl.load(lefts + k[None, :], is_live[:, None] & (k[None, :] < inputs), 0.0)
-            right = tl.load(rights + k[:, None], (column < outputs) & (k[:, None] < inputs), 0.0)
+            right = load_weights(weight, scales, own, exists, first, inputs, left.dtype, KIND, GROUP, DEPTH)
             sums = tl.dot(left, right, sums, input_precision="ieee")
-        tl.store(out + pair * outputs + column, sums, is_live[:, None] & (column < outputs))
+        tl.store(out + pair * outputs + column[None, :], sums, is_live[:, None] & exists[None, :])
 
 
 @triton.jit

@@ -1,11 +1,13 @@
 """Writing and copying KV. A layer is `[block, keys or values, kv head, token, dim]`.
 
 A *slot* is `block * block size + the token's place in it`. Offsets have 64 bits, since a pool
-can hold more than 2^31 values.
+can hold more than 2^31 values. 8-bit KV also has `scales`, laid out alike but with one for all dims.
 """
 
 import triton
 import triton.language as tl
+
+from kvengine.backends.gpu.codes import encoded
 
 
 @triton.jit
@@ -26,8 +28,21 @@ def _rotated(halves, live, dims, cos, sin, norm, epsilon, SIZE: tl.constexpr):
 
 
 @triton.jit
+def _store(kv, scales, row, first, second, dims, is_stored, PEAK: tl.constexpr, SIZE: tl.constexpr):
+    """A key or value for each head, in two halves."""
+    if scales is not None:
+        largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)
+        scale = tl.maximum(largest, 1e-30) / PEAK
+        tl.store(scales + row, scale, is_stored)
+        first, second = first / scale, second / scale
+    target, stored = kv + row * SIZE + dims, is_stored & (dims < SIZE // 2)
+    tl.store(target, encoded(first, kv.dtype.element_ty), stored)
+    tl.store(target + SIZE // 2, encoded(second, kv.dtype.element_ty), stored)
+
+
+@triton.jit
 def rotate_and_store(
-    qkv, cosines, sines, slots, query_norm, key_norm, kv, epsilon,
+    qkv, cosines, sines, slots, query_norm, key_norm, kv, scales, epsilon, PEAK: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, PADDED_SIZE: tl.constexpr,
 ):  # fmt: skip
@@ -47,28 +62,22 @@ def rotate_and_store(
     tl.store(queries + SIZE // 2, second, live)
 
     slot, kv_head = tl.load(slots + token), tl.arange(0, PADDED_KV_HEADS)[:, None]
-    keys, stored = (
-        row + (HEADS + kv_head) * SIZE + dims,
-        (kv_head < tl.where(slot >= 0, KV_HEADS, 0)) & in_half,
-    )
-    target = (
-        kv + key_offset(slot // BLOCK_SIZE, slot % BLOCK_SIZE, kv_head, KV_HEADS, BLOCK_SIZE, SIZE) + dims
-    )
-    key_first, key_second = _rotated(keys, stored, dims, cos, sin, key_norm, epsilon, SIZE)
-    tl.store(target, key_first, stored)
-    tl.store(target + SIZE // 2, key_second, stored)
-    for half in tl.static_range(2):
-        value = tl.load(keys + KV_HEADS * SIZE + half * (SIZE // 2), stored, 0.0).to(tl.float32)
-        tl.store(target + KV_HEADS * BLOCK_SIZE * SIZE + half * (SIZE // 2), value, stored)
+    keys, is_stored = row + (HEADS + kv_head) * SIZE + dims, kv_head < tl.where(slot >= 0, KV_HEADS, 0)
+    target = key_offset(slot // BLOCK_SIZE, slot % BLOCK_SIZE, kv_head, KV_HEADS, BLOCK_SIZE, 1)
+    key_first, key_second = _rotated(keys, is_stored & in_half, dims, cos, sin, key_norm, epsilon, SIZE)
+    _store(kv, scales, target, key_first, key_second, dims, is_stored, PEAK, SIZE)
+    value_first = tl.load(keys + KV_HEADS * SIZE, is_stored & in_half, 0.0).to(tl.float32)
+    value_second = tl.load(keys + KV_HEADS * SIZE + SIZE // 2, is_stored & in_half, 0.0).to(tl.float32)
+    _store(kv, scales, target + KV_HEADS * BLOCK_SIZE, value_first, value_second, dims, is_stored, PEAK, SIZE)
 
 
 @triton.jit(do_not_specialize=["first_layer", "first_head", "tokens"])
 def copy_tokens(
     kv, slots, plain, layer_stride, first_layer, first_head, tokens,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr, TOKENS: tl.constexpr, INTO_POOL: tl.constexpr,
+    PADDED_SIZE: tl.constexpr, WIRE_ROW: tl.constexpr, TOKENS: tl.constexpr, INTO_POOL: tl.constexpr,
 ):  # fmt: skip
-    """Copies between the pool and `plain[layer, keys or values, kv head, token, dim]`."""
+    """Copies between the pool and `plain[layer, keys or values, kv head, token, :SIZE]`."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     head, plane = tl.program_id(1), tl.program_id(2).to(tl.int64)
     dims = tl.arange(0, PADDED_SIZE)[None, :]
@@ -76,7 +85,7 @@ def copy_tokens(
     slot = tl.load(slots + token, token < tokens, 0)
     pooled = kv + (first_layer + plane // 2) * layer_stride + plane % 2 * KV_HEADS * BLOCK_SIZE * SIZE + dims
     pooled += key_offset(slot // BLOCK_SIZE, slot % BLOCK_SIZE, first_head + head, KV_HEADS, BLOCK_SIZE, SIZE)
-    wired = plain + ((plane * tl.num_programs(1) + head) * tokens + token) * SIZE + dims
+    wired = plain + ((plane * tl.num_programs(1) + head) * tokens + token) * WIRE_ROW + dims
     if INTO_POOL:
         tl.store(pooled, tl.load(wired, live), live)
     else:

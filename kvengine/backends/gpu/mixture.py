@@ -9,6 +9,7 @@ from triton import cdiv, next_power_of_2
 from kvengine.backends.base import ExpertWeights
 from kvengine.backends.gpu import experts as kernels
 from kvengine.backends.gpu.launch import launch
+from kvengine.backends.gpu.stack import Stack
 from kvengine.device import Device
 from kvengine.models.architectures import Experts
 
@@ -28,10 +29,9 @@ class TritonMixture:
         self._sizes = {"TOTAL": experts.total, "PADDED": next_power_of_2(experts.total)}
         for index, pair in enumerate(weights):
             if not index:
-                self._gate_up, self._down = (
-                    torch.empty(experts.total, *one.shape, dtype=dtype, device=device.torch) for one in pair
-                )
-            self._gate_up[index], self._down[index] = pair
+                self._gate_up, self._down = (Stack(experts.total, one, dtype, device.torch) for one in pair)
+            self._gate_up.put(index, pair[0])
+            self._down.put(index, pair[1])
 
     def mix(self, x: Tensor, scores: Tensor) -> Tensor:
         (tokens, width), total, chosen = x.shape, self._experts.total, self._experts.chosen
@@ -50,16 +50,17 @@ class TritonMixture:
         launch(kernels.combine, grid, results, weights, out, WIDTH=width, CHOSEN=chosen, COLUMNS=_RUN)
         return out
 
-    def _multiply(self, x: Tensor, weight: Tensor, lists: Tensor, counts: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor, stack: Stack, lists: Tensor, counts: Tensor) -> Tensor:
         """`x` has a row for each token or for each pair."""
-        (total, outputs, inputs), tokens = weight.shape, lists.shape[1]
+        (total, tokens), outputs = lists.shape, stack.outputs
         pairs = tokens * self._experts.chosen
         # With few pairs to an expert the weights' bytes are the limit, and narrow tiles use more processors.
         rows, columns, depth = (16, 32, 256) if pairs <= 8 * total else (64, 128, 128)
         out = x.new_empty(pairs, outputs)
         launch(
             kernels.multiply_groups, (cdiv(outputs, columns), min(total, pairs) + pairs // rows),
-            x, weight, out, lists, counts, tokens, outputs, inputs, **self._sizes,
+            x, stack.values, stack.scales, out, lists, counts, tokens, outputs, stack.inputs,
+            **self._sizes, **stack.constants,
             PAIRS_PER_ROW=pairs // len(x), ROWS=rows, COLUMNS=columns, DEPTH=depth // x.itemsize,
             num_stages=4,
         )  # fmt: skip

@@ -14,12 +14,14 @@ from triton.backends.compiler import GPUTarget
 
 from kvbench.shapes import model_folder
 from kvengine.backends.gpu.backend import TritonBackend
+from kvengine.backends.gpu.stack import Stack
 from kvengine.device import Device
 from kvengine.group import Group
 from kvengine.models.decoder import Decoder
-from kvengine.models.spec import read_config, spec_of
+from kvengine.models.spec import KV_DTYPES, read_config, spec_of
 from kvengine.models.tensors import layouts
 from kvengine.plan import Chunk, Draw, Steer
+from kvengine.quantised import Quantised, scale_dtype
 from kvengine.ranks import Rank
 from kvengine.runners.device import DeviceRunner
 from kvengine.sampling import Sampling
@@ -28,7 +30,7 @@ from kvengine.steering import Steering
 from kvrelay.blocks import KvRegion
 
 
-def main(shape, width, capability, shared_kib):
+def main(shape, width, capability, shared_kib, kind, kv):
     target, compiled, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -58,12 +60,20 @@ def main(shape, width, capability, shared_kib):
         return shaped(tensors[name].shape, tensors[name].axis, len(tensors[name].span(rank)))
 
     torch.cat = lambda parts, axis=0: shaped(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    weights = SimpleNamespace(read=read)
 
-    for deterministic in (False, True):
+    def matrix(*names):
+        outputs, inputs = (weight := torch.cat(list(map(read, names)))).shape
+        if kind == "none" or names[0].endswith(".gate.weight"):
+            return weight
+        own, group = ("int8", inputs) if "layers" not in names[0] else (kind, 32 if kind == "int4" else 128)
+        scales = torch.empty(outputs, inputs // group, dtype=scale_dtype(own))
+        return Quantised(own, group, torch.empty(outputs, inputs, dtype=torch.uint8), scales, scales)
+
+    weights, Stack.put = SimpleNamespace(read=read, matrix=matrix), lambda *_: None
+    for deterministic in (False, True) if kind == "none" else (False,):
         serving, backend = False, TritonBackend(device, torch.bfloat16, deterministic=deterministic)
         runner = DeviceRunner(
-            backend, Decoder(spec, weights, backend, group), torch.bfloat16, Limits(16, 64, 256, 2048)
+            backend, Decoder(spec, weights, backend, group), KV_DTYPES[kv], Limits(16, 64, 256, 2048)
         )
         runner.warm_up()
         serving, draws = True, (Draw(1, 0, 1, 0, 0),)

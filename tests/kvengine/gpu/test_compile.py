@@ -22,17 +22,17 @@ SHARED_MEMORY_KIB = {80: 99, 90: 227}
 
 
 @pytest.mark.parametrize(
-    ("shape", "width", "capability"),
+    ("shape", "width", "capability", "weights", "kv"),
     [
-        ("llama-3-8b", 1, 80),
-        ("llama-3-70b", 4, 90),
-        ("qwen3-30b-a3b", 2, 80),
-        ("smollm2-135m", 1, 90),
+        ("llama-3-8b", 1, 80, "none", "bfloat16"),
+        ("llama-3-8b", 1, 90, "int4", "int8"),
+        ("llama-3-70b", 4, 90, "none", "bfloat16"),
+        ("qwen3-30b-a3b", 2, 80, "fp8", "fp8"),
     ],
 )
-def test_every_launch_compiles_in_bf16_and_none_waits_for_a_request(shape, width, capability):
+def test_every_launch_compiles_in_bf16_and_none_waits_for_a_request(shape, width, capability, weights, kv):
     command = [sys.executable, "-m", "tests.kvengine.gpu.compile_kernels", shape, str(width), str(capability)]
-    command.append(str(SHARED_MEMORY_KIB[capability]))
+    command += [str(SHARED_MEMORY_KIB[capability]), weights, kv]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]

@@ -8,14 +8,14 @@ import torch
 
 from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.backends.gpu.cache import StepInputs
-from kvengine.backends.oracle import TorchBackend
+from kvengine.backends.oracle import TorchBackend, from_rows
 from kvengine.batch import Batch
 from kvengine.device import Device
 from kvengine.models.architectures import Experts
-from kvengine.models.spec import read_config, spec_of
+from kvengine.models.spec import KV_PEAKS, read_config, spec_of
 from kvengine.plan import Chunk, Draw
 from tests.support.kv import assert_copies_in_wire_order, read_kv, write_kv
-from tests.support.models import HAS_GPU
+from tests.support.models import HAS_GPU, coded
 
 DEVICE, ORACLE = Device("cuda:0" if HAS_GPU else "cpu"), TorchBackend()
 # The interpreter cannot multiply bfloat16.
@@ -70,15 +70,32 @@ def test_the_invariant_product(dtype, rows, outputs, inputs):
 
 @poisoned
 @each_dtype
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (70, 70, 100), (3, 40, 300)])
+def test_a_product_with_quantised_weights(dtype, kind, rows, outputs, inputs):
+    x, bias = random(rows, inputs, dtype=dtype), random(outputs, dtype=dtype)
+    weight = coded(random(outputs, inputs, dtype=dtype) / inputs**0.5, kind)
+    matrix = TritonBackend(DEVICE, dtype, deterministic=False).matrix(weight, bias)
+    whole = matrix.multiply(*moved(x))
+    assert_close(whole, ORACLE.matrix(weight, bias).multiply(x.float()), dtype)
+    assert torch.equal(matrix.multiply(*moved(x[:1])), whole[:1])
+    if kind == "int8":
+        assert torch.equal(matrix.look_up(*moved(torch.arange(outputs))).cpu(), weight.float())
+
+
+@poisoned
+@each_dtype
 @pytest.mark.parametrize(
-    ("tokens", "total", "chosen", "renormalise"), [(1, 11, 3, False), (9, 1, 1, True), (90, 3, 2, True)]
+    ("tokens", "total", "chosen", "renormalise", "kind"),
+    [(1, 11, 3, False, None), (9, 1, 1, True, None), (90, 3, 2, True, None), (5, 3, 2, True, "int4")],
 )
-def test_a_mixture_of_experts(monkeypatch, dtype, tokens, total, chosen, renormalise):
+def test_a_mixture_of_experts(monkeypatch, dtype, tokens, total, chosen, renormalise, kind):
     monkeypatch.setattr("kvengine.backends.gpu.mixture._RUN", 64)
     experts, x = Experts(total, chosen, 20, renormalise, ()), random(tokens, 70, dtype=dtype)
     weights = list(
         zip(random(total, 40, 70, dtype=dtype) / 8, random(total, 70, 20, dtype=dtype) / 5, strict=True)
     )
+    weights = [[coded(one, kind) for one in pair] for pair in weights] if kind else weights
     scores = random(tokens, total, dtype=dtype).round()  # With ties.
     expected = ORACLE.mixture(experts, weights).mix(x.float(), scores.float())
     mixture = TritonBackend(DEVICE, dtype, deterministic=False).mixture(experts, weights)
@@ -142,7 +159,30 @@ def test_rotation_storage_and_attention(
 
 
 @poisoned
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_dtype
+@pytest.mark.parametrize("kv_dtype", KV_PEAKS, ids=str)
+def test_attention_over_8_bit_kv(tiny, dtype, kv_dtype):
+    spec, blocks = shaped(tiny, 6, 3, 24), [3, 0, 9, 4, 7, 1, 2, 8, 5]
+    cache = TritonBackend(DEVICE, dtype, deterministic=False).cache(spec, kv_dtype, 16, 10)
+    oracle = ORACLE.cache(spec, kv_dtype, 16, 10)
+    for position, count in ((0, 40), (40, 1)):
+        plan, qkv = [Chunk("", position, [0] * count, blocks, ())], random(count, 12 * 24, dtype=dtype)
+        qkv[0, -24:] = torch.logspace(-7, 0, 24)  # Down to fp8's subnormal numbers, and past them.
+        got, region = attend(cache, plan, 16, qkv, None), cache.geometry.whole(range(position + count))
+        oracle.begin_step(Batch.of(plan, 16, {}))
+        queries = oracle.rotate_and_store(0, qkv.float(), None)
+        own, expected = (
+            from_rows(torch.tensor(list(read_kv(one, blocks, region))).byte().view(-1, 28), kv_dtype)
+            for one in (cache, oracle)
+        )
+        # A value near the middle of two codes may take either.
+        assert torch.isclose(own, expected, atol=0, rtol=1e-4).float().mean() > 0.998
+        write_kv(oracle, blocks, region, read_kv(cache, blocks, region))
+        assert_close(got, oracle.attend(0, queries), dtype)
+
+
+@poisoned
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
 def test_any_region_is_copied_in_wire_order(tiny, dtype):
     spec = shaped(tiny, 2, 2, 12, layers=2)
     assert_copies_in_wire_order(TritonBackend(DEVICE, dtype, deterministic=False).cache(spec, dtype, 24, 10))

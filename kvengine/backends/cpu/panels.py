@@ -1,0 +1,108 @@
+"""Matrices of one shape and format, in the panels of 16 outputs that the products' kernels read."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from kvengine.backends.cpu import coded_matmul, matmul
+from kvengine.backends.cpu.emit import LANES
+from kvengine.backends.cpu.jit import compiled
+from kvengine.backends.cpu.memory import Arena, lane_slots, vectors
+from kvengine.backends.cpu.simd_codes import STRIDE
+from kvengine.backends.cpu.threads import Threads
+from kvengine.quantised import LONGEST_GROUP, RUN, Quantised, Weight, scale_dtype, with_rows
+
+Array = NDArray[Any]
+
+_PIECE_PANELS = 64  # They stay in the cache.
+
+
+class FloatPanels:
+    """`[matrix, panel, input, lane]`."""
+
+    def __init__(self, count: int, like: torch.Tensor, arena: Arena, threads: Threads) -> None:
+        self._dtype, self._threads = like.dtype, threads
+        self._packed = arena.zeros((count, vectors(len(like)), like.shape[1], LANES), like.dtype)
+        self._multiply = compiled(matmul.multiply, threaded=threads.several, variant=like.dtype)
+        self._look_up = compiled(matmul.look_up, threaded=False, variant=like.dtype)
+
+    def put(self, index: int, weight: Any) -> None:
+        target = torch.from_numpy(self._packed[index]).view(self._dtype)
+        weight = with_rows(weight.to(self._dtype), len(target) * LANES)
+        source = weight.view(len(target), LANES, -1)
+        for first in range(0, len(target), _PIECE_PANELS):
+            piece = source[first : first + _PIECE_PANELS, np.argsort(lane_slots(self._dtype))]
+            target[first : first + _PIECE_PANELS] = piece.transpose(1, 2)
+
+    def multiply(self, x: Array, bias: Array, starts: Array, out: Array) -> None:
+        self._multiply(x, self._packed, bias, starts, out, self._threads.update())
+
+    def look_up(self, indices: Array) -> Array:
+        out = np.empty((len(indices), self._packed.shape[2]), np.float32)
+        self._look_up(indices, self._packed[0], out)
+        return out
+
+
+class CodedPanels:
+    """Scales are `[matrix, panel, group, scale or zero, lane]`, and codes `[matrix, panel, eight inputs]` of:
+
+    - fp8: `[input, lane]`;
+    - int8: `[pair, lane, input in the pair]`;
+    - int4: `[lane, input in the pair]`, each a word with the four pairs' codes from its lowest bits up.
+    """
+
+    def __init__(self, count: int, like: Quantised, arena: Arena, threads: Threads) -> None:
+        (outputs, self._inputs), self._kind, self._threads = like.shape, like.kind, threads
+        # A longer one's sum could overflow.
+        self._group = (
+            LONGEST_GROUP
+            if like.group >= max(self._inputs, LONGEST_GROUP)
+            else math.gcd(like.group, LONGEST_GROUP)
+        )
+        step, dtype = (2 * LANES, torch.uint16) if like.kind == "int4" else (STRIDE * LANES, torch.uint8)
+        panels, depth = (count, vectors(outputs)), self._inputs + -self._inputs % RUN
+        self._codes = arena.zeros((*panels, depth // STRIDE, step), dtype)
+        self._scales = arena.zeros((*panels, -(-depth // self._group), 2, LANES), scale_dtype(like.kind))
+        self._like = np.empty(0, np.float32 if like.kind == "fp8" else np.int16)
+        self._multiply = compiled(coded_matmul.multiply, threaded=threads.several, variant=like.kind)
+
+    def put(self, index: int, weight: Any) -> None:
+        panels, strides, _ = self._codes[index].shape
+        weight = with_rows(weight, panels * LANES)
+        scales = torch.stack(weight.every(self._group), 2).view(panels, LANES, -1, 2)
+        torch.from_numpy(self._scales[index]).view(scales.dtype).copy_(scales.permute(0, 2, 3, 1))
+        for first in range(0, panels, _PIECE_PANELS):
+            piece = weight.codes[first * LANES : (first + _PIECE_PANELS) * LANES]
+            piece = functional.pad(piece, (0, strides * STRIDE - self._inputs)).view(-1, LANES, strides, 4, 2)
+            if self._kind == "int4":
+                both = (piece[:, :, :, ::2] | piece[:, :, :, 1::2] << 4).permute(0, 2, 1, 4, 3)
+                piece = both.contiguous().flatten(2).view(torch.uint16)
+            else:
+                piece = piece.permute(0, 2, 3, *((4, 1) if self._kind == "fp8" else (1, 4))).flatten(2)
+            self._codes[index, first : first + _PIECE_PANELS] = piece.numpy()
+
+    def multiply(self, x: Array, bias: Array, starts: Array, out: Array) -> None:
+        self._multiply(
+            x, self._like, self._codes, self._scales, self._group, bias, starts, out, self._threads.update()
+        )
+
+    def look_up(self, indices: Array) -> Array:
+        """Only for int8 with a scale for each row, which is how embeddings are quantised."""
+        panel, lane = np.divmod(indices, LANES)
+        codes = self._codes[0].reshape(self._codes.shape[1], -1, LANES, 2)[panel, :, lane]
+        scale, zero = self._scales[0, panel, 0, :, lane].T[:, :, None]
+        rows: Array = (codes.reshape(len(indices), -1)[:, : self._inputs] - zero) * scale
+        return rows
+
+
+Panels = FloatPanels | CodedPanels
+
+
+def panels_for(count: int, like: Weight, arena: Arena, threads: Threads) -> Panels:
+    if isinstance(like, Quantised):
+        return CodedPanels(count, like, arena, threads)
+    return FloatPanels(count, like, arena, threads)

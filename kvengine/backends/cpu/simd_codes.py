@@ -1,0 +1,115 @@
+"""The instructions of `coded_matmul`. A tile's products are a flat tuple, by row and then by panel.
+
+Integer codes multiply 16-bit inputs two at a time, which is twice the work of a fused multiply-add.
+Their sums are 32-bit integers, which travel in the bits of a `Vector`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from kvengine.backends.cpu.emit import (
+    FLOATS,
+    I32,
+    INTS,
+    LANES,
+    TILE_PANELS,
+    broadcast,
+    each,
+    fused,
+    instruction,
+    load_as,
+    shuffle,
+    widened,
+)
+
+# Inputs that `add_products` takes at once.
+STRIDE = 8
+_PAIRS, _WIDE_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
+
+
+def _at(builder: Any, pointer: Any, stride: Any, row: int, offset: int = 0) -> Any:
+    return builder.gep(pointer, [builder.add(builder.mul(stride, stride.type(row)), stride.type(offset))])
+
+
+def _pair_of_codes(builder: Any, is_4_bit: bool, codes: Any, pair: int) -> Any:
+    if is_4_bit:
+        return builder.and_(builder.lshr(load_as(builder, codes, _PAIRS), _PAIRS(4 * pair)), _PAIRS(15))
+    first = builder.gep(codes, [I32(2 * LANES * pair)])
+    return builder.zext(load_as(builder, first, ir.VectorType(ir.IntType(8), 2 * LANES)), _PAIRS)
+
+
+def _sums_of_pairs(builder: Any, left: Any, right: Any) -> Any:
+    """LLVM knows this pattern as one instruction."""
+    products = builder.mul(builder.sext(left, _WIDE_PAIRS), builder.sext(right, _WIDE_PAIRS))
+    return builder.add(*(shuffle(builder, products, products, [*range(i, 2 * LANES, 2)]) for i in (0, 1)))
+
+
+@instruction(lambda like: like)
+def no_products(builder: Any, kinds: Any, like: Any) -> Any:
+    return cgutils.pack_array(builder, [FLOATS(None)] * len(kinds[0]))
+
+
+@instruction(lambda products, *_: products)
+def add_products(
+    builder: Any, kinds: Any, products: Any, x: Any, stride: Any, codes: Any, offset: Any
+) -> Any:
+    """Adds those of `x[row, :STRIDE]` and the codes at `offset`. fp8 codes take inputs in float32."""
+    totals, panels = each(builder, products), [builder.gep(one, [offset]) for one in each(builder, codes)]
+    is_float, code_type = kinds[1].dtype == types.float32, kinds[3].dtype.dtype
+    for k in range(0, STRIDE, 1 if is_float else 2):
+        weights = [
+            widened(builder, code_type, builder.gep(one, [I32(k * LANES)]))
+            if is_float
+            else _pair_of_codes(builder, code_type == types.uint16, one, k // 2)
+            for one in panels
+        ]
+        for row in range(len(totals) // TILE_PANELS):
+            place = _at(builder, x, stride, row, k)
+            value = broadcast(builder, builder.load(place) if is_float else load_as(builder, place, I32))
+            for index, vector in enumerate(weights, row * TILE_PANELS):
+                if is_float:
+                    totals[index] = fused(builder, value, vector, totals[index])
+                else:
+                    new = _sums_of_pairs(builder, builder.bitcast(value, _PAIRS), vector)
+                    totals[index] = builder.bitcast(
+                        builder.add(builder.bitcast(totals[index], INTS), new), FLOATS
+                    )
+    return cgutils.pack_array(builder, totals)
+
+
+@instruction(lambda sums, *_: sums)
+def add_group(
+    builder: Any,
+    kinds: Any,
+    sums: Any,
+    products: Any,
+    x: Any,
+    x_sums: Any,
+    stride: Any,
+    scales: Any,
+    zeros: Any,
+) -> Any:
+    """`sums + (products - x_sums[row * stride] * zeros[panel]) * scales[panel]`. `x` gives only its type."""
+    totals, scales, zeros = each(builder, sums), each(builder, scales), each(builder, zeros)
+    for index, product in enumerate(each(builder, products)):
+        row, panel = divmod(index, TILE_PANELS)
+        if kinds[2].dtype != types.float32:
+            x_sum = broadcast(builder, builder.load(_at(builder, x_sums, stride, row)))
+            exact = builder.sitofp(builder.bitcast(product, INTS), FLOATS)
+            product = fused(builder, builder.fneg(x_sum), zeros[panel], exact)
+        totals[index] = fused(builder, product, scales[panel], totals[index])
+    return cgutils.pack_array(builder, totals)
+
+
+@instruction(lambda sums, *_: sums)
+def scale_rows(builder: Any, _: Any, sums: Any, units: Any, bias: Any) -> Any:
+    """`sums * units[row] + bias[panel]`."""
+    totals, bias = each(builder, sums), each(builder, bias)
+    for index, total in enumerate(totals):
+        row, panel = divmod(index, TILE_PANELS)
+        unit = broadcast(builder, builder.load(builder.gep(units, [I32(row)])))
+        totals[index] = fused(builder, total, unit, bias[panel])
+    return cgutils.pack_array(builder, totals)

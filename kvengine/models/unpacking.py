@@ -1,0 +1,82 @@
+"""Reads one matrix of a quantised checkpoint. Codes and scales are kept as published."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvengine.models.quantised_formats import Format
+from kvengine.quantised import BITS
+
+# A quantised matrix has a tensor with one of these names.
+SCALE_NAMES = ("scales", "weight_scale", "weight_scale_inv")
+# Where AWQ puts each of eight outputs in their word.
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+class Unpacked(NamedTuple):
+    codes: Tensor  # [output, input]
+    scales: Tensor  # [output, group]
+    zeros: Tensor
+    groups: Tensor  # [input]
+
+
+def unpack(
+    form: Format, shape: tuple[int, ...], names: Collection[str], load: Callable[[str], Tensor]
+) -> Unpacked:
+    """`names` are those of the module's tensors. Raises `ValueError` if they do not fit `shape`."""
+    (outputs, inputs), bits = shape, BITS[form.kind]
+    scales, zeros = load(next(name for name in SCALE_NAMES if name in names)).float(), None
+
+    def split(words: Tensor, length: int) -> Tensor:
+        """Along the last axis, lowest bits first."""
+        if words.dtype != torch.int32 or words.shape[-1] != -(-length * bits // 32):
+            raise ValueError(
+                f"{words.shape[-1]} words of {words.dtype} are not {length} codes of {bits} bits"
+            )
+        values = words.flatten().view(torch.uint8).view(len(words), -1)
+        return (torch.stack([values & 15, values >> 4], 2).flatten(1) if bits == 4 else values)[:, :length]
+
+    if form.layout == "awq":
+        codes, zeros = (
+            split(load(name), outputs).reshape(-1, 8)[:, _AWQ_PLACES].view(-1, outputs).T
+            for name in ("qweight", "qzeros")
+        )
+        scales = scales.T
+    elif form.layout in ("gptq", "gptq_v2"):
+        codes, zeros, scales = split(load("qweight").T, inputs), split(load("qzeros"), outputs).T, scales.T
+        zeros = (zeros + (form.layout == "gptq")) & (2**bits - 1)  # The first version stores one less.
+    elif form.layout == "packed":
+        codes = split(load("weight_packed"), inputs)
+        if "weight_zero_point" in names:
+            zeros = split(load("weight_zero_point").T, outputs).T
+    else:
+        values, is_float = load("weight"), form.kind == "fp8"
+        if values.dtype != (torch.float8_e4m3fn if is_float else torch.int8):
+            raise ValueError(f"it is {values.dtype}; the config says {form.kind}")
+        codes = values.view(torch.uint8) ^ (0 if is_float else 128)
+        if "weight_zero_point" in names and not is_float:
+            zeros = load("weight_zero_point").float() + 128
+
+    if codes.shape != shape:
+        raise ValueError(f"it has shape {tuple(codes.shape)}; the config says {shape}")
+    order = next((name for name in ("g_idx", "weight_g_idx") if name in names), None)
+    groups = (
+        load(order).long() if order else torch.arange(inputs, device=codes.device) // (form.group or inputs)
+    )
+    if zeros is None:
+        zeros = torch.full_like(scales, 0 if form.kind == "fp8" else 2 ** (bits - 1))
+    expected = -(-outputs // form.block_rows), -(-inputs // (form.group or inputs))
+    if groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= expected[1]:
+        raise ValueError(f"its {order} does not put {inputs} inputs in {expected[1]} groups")
+    scales, zeros = (_by_output(one, expected, form, outputs) for one in (scales, zeros))
+    return Unpacked(codes, scales, zeros, groups)
+
+
+def _by_output(values: Tensor, expected: tuple[int, int], form: Format, outputs: int) -> Tensor:
+    if values.numel() == 1:
+        return values.reshape(1, 1).expand(outputs, expected[1])
+    if (values := values.reshape(len(values), -1)).shape != expected:
+        raise ValueError(f"its scales or zeros have shape {tuple(values.shape)}; the config says {expected}")
+    return values.repeat_interleave(form.block_rows, 0)[:outputs]

@@ -1,0 +1,143 @@
+"""Matrices of 4-bit or 8-bit codes, as loaders give them to any back end. Each back end packs its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Kind = Literal["int4", "int8", "fp8"]
+BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp8": 8}
+# Every group is a multiple of this many columns.
+RUN = 32
+# A back end may store a scale this often, even if the groups are longer.
+LONGEST_GROUP = 256
+# So that rounding needs little memory, and on a CPU stays in the cache.
+_PIECE_VALUES = {"cpu": 1 << 17, "cuda": 1 << 24}
+_REFITS = 3
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A weight is `(code - zero) * scale`. An integer code is unsigned; an fp8 code is the bits of e4m3."""
+
+    kind: Kind
+    group: int
+    codes: Tensor  # [output, column], a byte each
+    scales: Tensor  # [output, group], in `scale_dtype`
+    zeros: Tensor
+    columns: Tensor | None = None  # The input that each column multiplies, if not its own.
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def float(self) -> Tensor:
+        """In the order of its columns."""
+        values = self.codes.view(torch.float8_e4m3fn) if self.kind == "fp8" else self.codes
+        scales, zeros = self.every(1)
+        return (values.float() - zeros.float()) * scales.float()
+
+    def every(self, step: int) -> tuple[Tensor, Tensor]:
+        """The scales and zeros of every `step`-th column."""
+        groups = torch.arange(0, self.shape[1], step, device=self.codes.device) // self.group
+        return self.scales[:, groups], self.zeros[:, groups]
+
+
+Weight = Tensor | Quantised
+
+
+def scale_dtype(kind: Kind) -> torch.dtype:
+    return torch.float16 if kind == "int4" else torch.float32
+
+
+def bytes_per_weight(kind: Kind, group: int) -> float:
+    """A `group` of 0 is a whole row."""
+    return BITS[kind] / 8 + 2 * scale_dtype(kind).itemsize / min(group or LONGEST_GROUP, LONGEST_GROUP)
+
+
+def stacked(parts: Sequence[Weight]) -> Weight:
+    """Raises `ValueError` unless they are stored alike."""
+    if len(floats := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+        return torch.cat(floats)
+    coded = [part for part in parts if isinstance(part, Quantised)]
+    forms = [(part.kind, part.group, part.columns is None or part.columns.tolist()) for part in coded]
+    if floats or forms.count(forms[0]) < len(forms):
+        raise ValueError("they are not quantised alike")
+    codes, scales, zeros = map(torch.cat, zip(*((p.codes, p.scales, p.zeros) for p in coded), strict=True))
+    return replace(coded[0], codes=codes, scales=scales, zeros=zeros)
+
+
+def with_rows(weight: Weight, rows: int) -> Weight:
+    """Adds rows of zeros."""
+
+    def padded(values: Tensor) -> Tensor:
+        return values if len(values) == rows else functional.pad(values, (0, 0, 0, rows - len(values)))
+
+    if isinstance(weight, Tensor):
+        return padded(weight)
+    return replace(
+        weight, codes=padded(weight.codes), scales=padded(weight.scales), zeros=padded(weight.zeros)
+    )
+
+
+def in_groups(kind: Kind, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor) -> Quantised:
+    """`groups[column]` may be in any order and of any sizes: the columns are then sorted and padded."""
+    scales, zeros = scales.to(scale_dtype(kind)), zeros.to(scale_dtype(kind))
+    used, numbers, counts = torch.unique(groups, return_inverse=True, return_counts=True)
+    sizes = counts + -counts % RUN
+    if torch.equal(numbers, torch.arange(len(groups), device=groups.device) // sizes[0]):
+        return Quantised(kind, int(sizes[0]), codes, scales[:, used], zeros[:, used])
+    group, order = math.gcd(*sizes.tolist()), numbers.argsort(stable=True)
+    padding_before = (sizes - counts).cumsum(0) - (sizes - counts)
+    places = torch.arange(len(order), device=order.device) + padding_before[numbers[order]]
+    owners = used.repeat_interleave(sizes)
+    # A code that equals its zero is a weight of nothing, whichever input it multiplies.
+    sorted_codes, columns = zeros[:, owners].to(torch.uint8), torch.zeros_like(owners)
+    sorted_codes[:, places], columns[places] = codes[:, order], order
+    return Quantised(
+        kind, group, sorted_codes, scales[:, owners[::group]], zeros[:, owners[::group]], columns
+    )
+
+
+def quantise(weight: Tensor, kind: Kind) -> Quantised:
+    """int8 has a scale for each row, and int4 a scale and a zero for each 32 weights."""
+    outputs, inputs = weight.shape
+    group, rounding = (RUN, _to_int4) if kind == "int4" else (inputs + -inputs % RUN, _to_int8)
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
+    scales, zeros = weight.new_empty(2, outputs, -(-inputs // group), dtype=scale_dtype(kind))
+    step = max(1, _PIECE_VALUES[weight.device.type] // inputs)
+    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+        values = functional.pad(weight[rows].float(), (0, -inputs % group)).view(-1, scales.shape[1], group)
+        own, scales[rows], zeros[rows] = (part.flatten(1) for part in rounding(values))
+        codes[rows] = own[:, :inputs]
+    return Quantised(kind, group, codes, scales, zeros)
+
+
+def _to_int8(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scales = values.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+    return (values / scales).round_().add_(128), scales, torch.full_like(scales, 128)
+
+
+def _to_int4(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Spreads the codes over each group's range, then fits them to the weights by least squares."""
+    low, high = values.amin(2, keepdim=True).clamp(max=0), values.amax(2, keepdim=True).clamp(min=0)
+    unit = ((high - low) / 15).clamp(min=2**-22)
+    # On this grid float32 sums are exact. So they are the same on every CPU, in whatever order it adds.
+    exact = ((values - low) / unit * 64).round_() / 64
+    total, codes = exact.sum(2, keepdim=True), exact.round()
+    for _ in range(_REFITS):
+        code_total = codes.sum(2, keepdim=True)
+        spread = RUN * (codes * codes).sum(2, keepdim=True) - code_total * code_total
+        slope = (RUN * (codes * exact).sum(2, keepdim=True) - code_total * total) / spread
+        slope = slope.where(spread > 0, 1).clamp(0.5, 2)
+        start = (total - slope * code_total) / RUN
+        codes = ((exact - start) / slope).round_().clamp_(0, 15)
+    scales = (slope * unit).half()
+    return codes, scales, (-(low + start * unit) / scales).half()
