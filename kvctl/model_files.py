@@ -12,6 +12,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from tokenizers import Tokenizer
 
 from kvengine.models.architectures import architectures
 from kvengine.models.quantised_formats import format_of
@@ -50,6 +51,33 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
             f"{settings.model} has no model.safetensors; --load-format dummy runs without weights"
         )
     return folder.absolute()
+
+
+def locate_draft(settings: Settings, target: Path) -> Path | None:
+    """Refuses another vocabulary before the weights download."""
+    if settings.speculative in ("none", "ngram"):
+        return None
+    draft = Settings.model_construct(model=settings.speculative, load_format=settings.load_format)
+    try:
+        theirs, ours = _vocabulary(locate_model(draft, weights=False)), _vocabulary(target)
+        if ours and theirs != ours:
+            raise StartupError(
+                f"{draft.model} has another vocabulary than {settings.model}: "
+                f"{len(theirs.items() & ours.items()):,} of {len(ours):,} tokens have the same id"
+            )
+        return locate_model(draft)
+    except StartupError as error:
+        raise StartupError(f"--speculative takes ngram, none or a draft model: {error}") from None
+
+
+def _vocabulary(folder: Path) -> dict[str, int]:
+    """Without the tokens that fine-tuning adds. Empty if it has no tokenizer."""
+    with explained(f"cannot read {(path := folder / 'tokenizer.json')}"):
+        if not path.exists():
+            return {}
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        added = tokenizer.get_added_tokens_decoder()
+        return {token: index for token, index in tokenizer.get_vocab().items() if index not in added}
 
 
 def _has_any(folder: Path, patterns: Iterable[str]) -> bool:

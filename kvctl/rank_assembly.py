@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from kvctl.launch import Launch
+from kvctl.model_files import locate_draft
 from kvengine.cores import Cores
 from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Share
@@ -26,10 +27,13 @@ def share_of(launch: Launch, rank: Rank, meeting_port: int = 0) -> Share:
 async def load_engine(role: str, launch: Launch, share: Share) -> Engine:
     # On a thread that then ends. OpenMP keeps a team for each thread that has run a kernel, and once it
     # counts more threads than cores, they sleep between kernels: a step then takes three times as long.
-    loader = ThreadPoolExecutor(1, "load")
-    engine = await asyncio.wrap_future(
-        loader.submit(build_engine, launch.settings.for_pool(role), launch.folder, share)
-    )
+    loader, settings = ThreadPoolExecutor(1, "load"), launch.settings.for_pool(role)
+
+    def load() -> Engine:
+        draft = None if share.rank.number else locate_draft(settings, launch.folder)
+        return build_engine(settings, launch.folder, share, draft)
+
+    engine = await asyncio.wrap_future(loader.submit(load))
     loader.shutdown()
     # A full collection over all that torch and Numba have imported would pause every stream.
     gc.collect()

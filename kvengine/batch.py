@@ -20,6 +20,7 @@ class Batch:
     spans: Indices  # [sequence, (first row, row count, first position)]
     block_tables: Indices  # [sequence, block]
     logit_rows: Indices  # [draw, then scored token]
+    guesses: Indices  # [sequence]
 
     @classmethod
     def of(cls, plan: Plan, block_size: int, last_sampled: Mapping[str, int]) -> "Batch":
@@ -44,6 +45,7 @@ class Batch:
             spans,
             tables,
             np.array(logit_rows + scored_rows, np.int64),
+            np.array([chunk.guesses for chunk in plan], np.int64),
         )
 
     def slots(self, block_size: int, block_stride: int | None = None) -> Indices:

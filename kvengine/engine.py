@@ -13,14 +13,15 @@ from typing import Any
 import torch
 
 from kvengine.cores import Cores
+from kvengine.drafter import Drafter
 from kvengine.group import Group
 from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, step_limits
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import KV_DTYPES, MIN_MLP_SIZE, ModelSpec, read_config, spec_of
 from kvengine.models.tensors import parameters, parameters_read
-from kvengine.models.weights import Destination, open_weights
+from kvengine.models.weights import Destination, Weights, open_weights
 from kvengine.plan import GREEDY, Chunk, Steer
-from kvengine.ranks import Rank, check_heads, check_width
+from kvengine.ranks import SOLE, Rank, check_heads, check_width
 from kvengine.runners.base import Runner
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
@@ -49,6 +50,8 @@ class Engine:
     weights_id: str
     kv_id: str
     numerics_id: str
+    speculates: bool
+    drafter: Drafter | None
 
 
 def checked_spec(folder: Path, hardware: Hardware, width: int) -> ModelSpec:
@@ -63,8 +66,8 @@ def checked_spec(folder: Path, hardware: Hardware, width: int) -> ModelSpec:
     return spec
 
 
-def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
-    """All the ranks of a worker must call it at the same time."""
+def build_engine(settings: Settings, folder: Path, share: Share, draft_folder: Path | None = None) -> Engine:
+    """All the ranks of a worker must call it at the same time. Only the first has a draft model."""
     hardware = choose_hardware(settings, share)
     if hardware.gpus and hardware.sharers > 1 and share.rank.width > 1:
         log.warning(
@@ -72,7 +75,7 @@ def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
         )
     try:
         with hardware.device.current():
-            return _build(settings, folder, share, hardware)
+            return _build(settings, folder, share, hardware, draft_folder)
     except torch.OutOfMemoryError:
         free, total = hardware.device.free_and_total_bytes()
         raise StartupError(
@@ -81,10 +84,18 @@ def build_engine(settings: Settings, folder: Path, share: Share) -> Engine:
         ) from None
 
 
-def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -> Engine:
+def _build(
+    settings: Settings, folder: Path, share: Share, hardware: Hardware, draft_folder: Path | None
+) -> Engine:
     device, rank = hardware.device, share.rank
     spec = checked_spec(folder, hardware, rank.width)
-    weights = open_weights(settings, folder, spec, Destination(device.torch, rank, settings.quantization))
+    destination = Destination(device.torch, rank, settings.quantization)
+    weights = open_weights(settings, folder, spec, destination)
+    draft: tuple[ModelSpec, Weights] | None = None
+    if draft_folder:
+        # Past its own positions it only guesses worse.
+        draft_spec = replace(checked_spec(draft_folder, hardware, 1), max_positions=spec.max_positions)
+        draft = draft_spec, open_weights(settings, draft_folder, draft_spec, destination._replace(rank=SOLE))
     kv_dtype = KV_DTYPES.get(settings.kv_cache_dtype, weights.dtype)
     backend, runner_kind = load_backend(
         hardware, weights.dtype, cores=share.cores, deterministic=settings.deterministic
@@ -102,21 +113,22 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         )
     else:
         budget = Budget.of_host(share.memory_bytes - swap_bytes)
-    needs = {
-        last.width: Needs(
-            parameters(spec, last, weights.bytes_per_value),
-            backend.block_bytes(spec.attention_of(last), kv_dtype, settings.block_size),
-        )
-        for last in (Rank(width - 1, width) for width in spec.widths)  # The last rank gets what is left over.
-    }
-    weight_bytes, block_bytes = needs[rank.width]
+
+    def needs_of(spec: ModelSpec, weights: Weights, rank: Rank = SOLE) -> Needs:
+        block = backend.block_bytes(spec.attention_of(rank), kv_dtype, settings.block_size)
+        return Needs(parameters(spec, rank, weights.bytes_per_value), block)
+
+    # The last rank gets what is left over.
+    own = {width: needs_of(spec, weights, Rank(width - 1, width)) for width in spec.widths}
+    more = needs_of(*draft) if draft else Needs(0, 0)
+    needs = {width: Needs(one.weights + more.weights, one.block + more.block) for width, one in own.items()}
     sequences, step_tokens = step_limits(settings, hardware)
     limits = Limits(
         block_size=settings.block_size,
         num_blocks=budget.pool_blocks(settings, needs, rank.width, 0),  # Refuses before a long load.
         max_sequences=sequences,
         max_step_tokens=step_tokens,
-        swap_blocks=swap_bytes // block_bytes,
+        swap_blocks=swap_bytes // own[rank.width].block,
     )
     context_limit(settings, spec.max_positions, limits.num_blocks * limits.block_size)
 
@@ -125,13 +137,19 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
     if len(set(group.collect(zlib.crc32(hardware.name.encode())))) > 1:
         raise StartupError("a worker's GPUs must all be of one kind; choose them with CUDA_VISIBLE_DEVICES")
     make_runner = partial(runner_kind, backend, Decoder(spec, weights, backend, group), kv_dtype)
+    draft_model = Decoder(*draft, backend, Group()) if draft else None
     blocks = limits.num_blocks
     if device.has_own_memory:
         peak = device.peak_bytes(partial(_run_largest_step, make_runner, limits, spec.vocab_size))
-        blocks = budget.pool_blocks(settings, needs, rank.width, max(0, peak - weight_bytes))
+        blocks = budget.pool_blocks(settings, needs, rank.width, max(0, peak - needs[rank.width].weights))
     limits = replace(limits, num_blocks=min(group.collect(blocks)))
     runner = make_runner(limits)
     runner.warm_up()
+    drafter = None
+    if draft_model:
+        vocab_size = min(spec.vocab_size, draft_model.spec.vocab_size)
+        drafter = Drafter(runner_kind(backend, draft_model, kv_dtype, limits), vocab_size)
+        drafter.runner.warm_up()
 
     traits = {name: _brief(value) for name, value in asdict(spec).items() if name != "max_positions"} | {
         "weights": weights.fingerprint(group),
@@ -158,6 +176,8 @@ def _build(settings: Settings, folder: Path, share: Share, hardware: Hardware) -
         weights_id=_digest({name: traits[name] for name in traits.keys() - {"kv_cache_dtype", "block_size"}}),
         kv_id=_digest(traits),
         numerics_id=_digest([traits, hardware.kernels, hardware.name, is_slowed_to_repeat, rank.width]),
+        speculates=settings.speculative != "none",
+        drafter=drafter,
     )
 
 

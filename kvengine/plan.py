@@ -73,9 +73,24 @@ class Chunk:
     logprobs: int | None = None
     # The prompt tokens that the chunk's first tokens predict.
     scored: Sequence[int] = ()
+    # This many of its last tokens are guesses at what the draw before each will give.
+    guesses: int = 0
+    # What a draft model computes first. It then replaces the guesses with its own.
+    draft: "Chunk | None" = None
 
     def __len__(self) -> int:
         return 1 if self.token_ids is None else len(self.token_ids)
+
+    @property
+    def guessed(self) -> list[int]:
+        return self.token_ids[-self.guesses :] if self.guesses and self.token_ids else []
+
+    def standing(self, drawn: list[int]) -> list[int]:
+        """Those up to the first that was not guessed. The rest followed a wrong token."""
+        wrong = (
+            i for i, (token, guess) in enumerate(zip(drawn, self.guessed, strict=False)) if token != guess
+        )
+        return drawn[: next(wrong, len(drawn)) + 1] if self.guesses else drawn
 
 
 Plan = list[Chunk]
@@ -83,11 +98,25 @@ Plan = list[Chunk]
 
 def for_other_ranks(plan: Plan) -> Plan:
     """Only the first rank's tokens count, so the others draw in the cheapest way."""
-    return [replace(one, draws=(GREEDY,) * len(one.draws), steer=None, logprobs=None) for one in plan]
+    return [
+        replace(one, draws=(GREEDY,) * len(one.draws), steer=None, logprobs=None, draft=None) for one in plan
+    ]
 
 
 def work_of(plan: Plan) -> Work:
-    return Work.of((chunk.position, len(chunk)) for chunk in plan)
+    work = Work.of((chunk.position, len(chunk)) for chunk in plan)
+    # What a sequence costs is mostly its row of logits.
+    return work._replace(sequences=work.sequences + sum(chunk.guesses for chunk in plan))
+
+
+class Drafting(NamedTuple):
+    """A draft model's part in a step."""
+
+    work: Work = Work()
+    seconds: float = 0
+
+
+NO_DRAFTING = Drafting()
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,3 +124,4 @@ class Sampled:
     tokens: list[list[int]]  # For each chunk, in the plan's order.
     scores: dict[str, list[Score]] = field(default_factory=dict)
     rejections: dict[str, str] = field(default_factory=dict)  # Why a sequence's grammar failed.
+    drafting: Drafting = NO_DRAFTING

@@ -8,6 +8,7 @@ because its KV is moving in or out.
 
 A step takes the next token of every interactive stream, then prompts in order of rank, for as long
 as the streams' target allows. Batch sequences get the steps in which no interactive prompt waits.
+A step with no prompt may also check guesses at its streams' next tokens.
 """
 
 import math
@@ -18,8 +19,10 @@ from typing import Protocol
 
 from kvengine.allowance import Allowance
 from kvengine.block_pool import BlockPool
+from kvengine.guessers import Offer
 from kvengine.plan import Chunk, Draw, Plan, Sampled, Steer
 from kvengine.sequence import Sequence
+from kvengine.speculation import Speculator
 from kvengine.swap import Swap
 from kvrelay.blocks import BlockHash, blocks_for, blocks_to_admit
 from kvrelay.line import Line
@@ -62,8 +65,8 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, policy: Policy) -> None:
-        self.limits, self._policy = limits, policy
+    def __init__(self, limits: Limits, policy: Policy, speculator: Speculator | None = None) -> None:
+        self.limits, self._policy, self.speculator = limits, policy, speculator
         self.pool, self.swap = BlockPool(limits.num_blocks), Swap(limits.swap_blocks)
         self.step_times = StepTimes()
         self.waiting: dict[str, Sequence] = {}
@@ -148,7 +151,7 @@ class Scheduler:
         """Plans a step. One earlier step may still be in flight."""
         assert len(self._in_flight) <= 1, "a chunk can refer only to the step just before it"
         decision = Decision()
-        if not (self._grow_running(decision) and self._clear_batch_work(decision)):
+        if self._awaits_tokens() or not (self._grow_running(decision) and self._clear_batch_work(decision)):
             return decision
         running = self.running.values()
         streams = [one for one in running if one.unscheduled == 1 and not one.batch]
@@ -158,6 +161,8 @@ class Scheduler:
             self._plan_chunk(sequence, 1, decision)
         if others or self.waiting:
             self._fill(streams, others, decision)
+        if self.speculator and not self._in_flight:
+            self._guess(self.speculator, decision)
         if decision.plan:
             self._in_flight.append(_Step(decision.plan))
         return decision
@@ -169,17 +174,61 @@ class Scheduler:
         for chunk, tokens in zip(step.plan, sampled.tokens, strict=True):
             if (sequence := self.running.get(chunk.key)) is None:
                 continue
-            if len(chunk) > 1 or not tokens or chunk.position < sequence.prompt_length:
-                self.prompt_tokens_computed += len(chunk)
-            self._confirm(sequence, chunk.position + len(chunk))
-            sequence.unconfirmed -= len(chunk.draws)
+            known = len(chunk) - chunk.guesses
+            if known > 1 or not tokens or chunk.position < sequence.prompt_length:
+                self.prompt_tokens_computed += known
+            sequence.unconfirmed -= bool(chunk.draws)
             if sampled.scores:
                 sequence.scores += sampled.scores.get(chunk.key, ())
-            if tokens and chunk.key not in sampled.rejections:
-                gains.append((sequence, self._extend(sequence, tokens)))
+            new = [] if chunk.key in sampled.rejections else self._extend(sequence, tokens)
+            right = max(0, len(new) - 1)
+            self._confirm(sequence, chunk.position + known + right)
+            if chunk.guesses:  # The KV of wrong ones will be overwritten.
+                sequence.scheduled = sequence.computed
+            if new:
+                gains.append((sequence, new))
+                if self.speculator:
+                    self.speculator.learn(sequence, chunk, right)
+                if sequence.finished:
+                    self.remove(sequence.key)
+                elif sequence.hands_off and not sequence.unconfirmed:
+                    self.held[sequence.key] = self.running.pop(sequence.key)
         for blocks in step.to_release:
             self.pool.release(blocks)
         return gains
+
+    def _awaits_tokens(self) -> bool:
+        """Guessing needs a stream's last token, and a step that guesses leaves its length unknown."""
+        if not (self.speculator and self._in_flight):
+            return False
+        last, running = self._in_flight[0].plan, list(self.running.values())
+        if any(chunk.guesses or chunk.draft for chunk in last):
+            return True
+        has_prompts = self.waiting or any(one.unscheduled > 1 for one in running)
+        return not has_prompts and bool(self._worth_guessing(self.speculator, running))
+
+    def _guess(self, speculator: Speculator, decision: Decision) -> None:
+        if any(len(chunk) > 1 or not chunk.draws for chunk in decision.plan):
+            return
+        streams = [self.running[chunk.key] for chunk in decision.plan]
+        for one, offer in (chosen := self._worth_guessing(speculator, streams)).items():
+            needed = blocks_for(len(one) + len(offer.token_ids), self.limits.block_size)
+            one.blocks += self.pool.allocate(max(0, needed - len(one.blocks)))
+        if chosen:
+            decision.plan = speculator.extend(decision.plan, chosen, streams)
+
+    def _worth_guessing(self, speculator: Speculator, streams: list[Sequence]) -> dict[Sequence, Offer]:
+        """Guesses never cause a preemption, and a step has no more rows of logits than a full batch."""
+        limits, room = self.limits, {}
+        spare = max(0, self._admission_budget) // max(1, len(streams))
+        for one in streams:
+            end = min(one.max_length - 1, (len(one.blocks) + spare) * limits.block_size)
+            room[one] = 0 if one.hands_off or one.alone else end - len(one)
+        return (
+            speculator.choose(room, min(limits.max_sequences, limits.max_step_tokens) - len(streams))
+            if room
+            else {}
+        )
 
     def _fill(self, streams: list[Sequence], others: list[Sequence], decision: Decision) -> None:
         batch = [one for one in others if one.batch]
@@ -238,11 +287,7 @@ class Scheduler:
         for token in tokens:
             sequence.token_ids.append(token)
             if sequence.finished:
-                self.remove(sequence.key)
                 break
-        else:
-            if sequence.hands_off and not sequence.unconfirmed:
-                self.held[sequence.key] = self.running.pop(sequence.key)
         self.tokens_generated += len(sequence) - before
         return sequence.token_ids[before:]
 
@@ -382,6 +427,8 @@ class Scheduler:
         else:
             self.pool.release(sequence.blocks)
         sequence.blocks = []
+        if self.speculator:
+            self.speculator.guesser.forget(sequence)
 
     def _count_waiting(self, sequence: Sequence, sign: int) -> None:
         self._waiting_alone += sign * sequence.alone

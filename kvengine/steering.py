@@ -4,7 +4,9 @@ All of it follows from the tokens, so any worker can rebuild it. It is kept only
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from kvengine.sampling import Sampling
-from kvrelay.vocabulary import allowed_bytes
+from kvrelay.vocabulary import GrammarError, allowed_bytes
 
 _BIAS, _SCALE, _OFFSET = range(3)
 
@@ -62,6 +64,22 @@ class Steering:
             longer[self._stop_ids] = False
             allowed = longer if longer.any() else allowed  # A grammar that has ended cannot go on.
         return Edit(token_ids, amounts, allowed)
+
+    def edits_ahead(self, last: Edit, guesses: Sequence[int]) -> Iterator[Edit]:
+        """What would follow the `last` edit after each guess. It stops at one that leads nowhere."""
+        ahead = copy(self)
+        ahead._matcher = self._matcher and self._matcher.deep_copy()
+        ahead._slots, ahead._counts, ahead._token_ids = (
+            self._slots.copy(),
+            self._counts.copy(),
+            self._token_ids.copy(),
+        )
+        with suppress(GrammarError):  # If the guess is right, the next step meets it again.
+            for guess in guesses:
+                if last.allowed is not None and not last.allowed[guess]:
+                    return
+                ahead._amounts = ahead._amounts.copy()
+                yield (last := ahead.edit_after([guess]))
 
     def _add(self, token: int) -> None:
         self._generated += 1

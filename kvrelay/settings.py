@@ -134,6 +134,17 @@ class WorkerSettings(ClusterSettings):
         "auto", description="How KV is stored; auto follows the weights that are not quantised."
     )
 
+    speculative: str = Field(
+        "none",
+        min_length=1,
+        description="How to guess tokens ahead: ngram, or a draft model's name or folder.",
+    )
+    prefill_speculative: str | None = Field(
+        None, description="In place of --speculative, in the prefill pool."
+    )
+    decode_speculative: str | None = Field(None, description="The same for decode.")
+    throughput_speculative: str | None = Field("none", description="The same for the throughput pool.")
+
     tensor_parallel_size: int = Field(
         1, ge=1, le=64, description="The ranks in each worker: a process each, and on GPUs a GPU each."
     )

@@ -5,10 +5,11 @@ from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any
 
-from kvengine.plan import Plan, Sampled, Score, work_of
+from kvengine.plan import NO_DRAFTING, Drafting, Plan, Sampled, Score, work_of
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
+from kvengine.speculation import Speculator
 from kvrelay.blocks import KvGeometry, KvRegion
 from kvrelay.v1 import worker_pb2 as pb
 from kvtransfer.move import IncomingMove, MoveError, Want, WithdrawnError
@@ -34,8 +35,15 @@ class _Incoming:
 
 
 class WorkerState:
-    def __init__(self, role: Role, limits: Limits, geometry: KvGeometry, kv_id: str) -> None:
-        self.scheduler = Scheduler(limits, role)
+    def __init__(
+        self,
+        role: Role,
+        limits: Limits,
+        geometry: KvGeometry,
+        kv_id: str,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(limits, role, speculator)
         self.cache_feed = CacheFeed(self.scheduler.pool)
         self.incoming: dict[str, _Incoming] = {}
         self.draining = False
@@ -124,6 +132,8 @@ class WorkerState:
             prompt_seconds=self._prompt_seconds,
             decode_seconds=self._decode_seconds,
         )
+        if speculator := scheduler.speculator:
+            load.tokens_guessed, load.guesses_accepted = speculator.guesses, speculator.accepted
         load.MergeFrom(_count_by_kind(scheduler))
         return load
 
@@ -137,9 +147,14 @@ class WorkerState:
             )
         return decision.plan
 
-    def time_step(self, plan: Plan, seconds: float, boost: float = 1) -> None:
-        times, singles = self.scheduler.step_times, [chunk for chunk in plan if len(chunk) == 1]
-        times.observe(work_of(plan), seconds, boost)
+    def time_step(
+        self, plan: Plan, seconds: float, boost: float = 1, drafting: Drafting = NO_DRAFTING
+    ) -> None:
+        times, singles = self.scheduler.step_times, [one for one in plan if len(one) - one.guesses == 1]
+        if (speculator := self.scheduler.speculator) and len(singles) == len(plan):
+            speculator.observe(plan, seconds, drafting)
+        if not any(chunk.guesses or chunk.draft for chunk in plan):  # Routers plan for steps without.
+            times.observe(work_of(plan), seconds, boost)
         if 0 < len(singles) < len(plan):
             decode = min(seconds, times.cost.seconds(work_of(singles)))
         else:

@@ -13,13 +13,16 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import grpc
 
 from kvengine.engine import Engine
-from kvengine.plan import Plan, Sampled, for_other_ranks
+from kvengine.guessers import DraftModel, Lookup
+from kvengine.plan import NO_DRAFTING, Plan, Sampled, for_other_ranks
 from kvengine.runners.base import Pending
+from kvengine.speculation import Speculator
 from kvengine.swap import Copy
 from kvrelay.network import PROTOCOL_VERSION
 from kvrelay.tasks import until_one_ends
@@ -53,9 +56,21 @@ class Worker(stubs.WorkerServiceServicer):
     ) -> None:
         """`followers` lead to its other ranks, which have all greeted."""
         limits, self._runner, self._followers = engine.limits, engine.runner, followers
-        self.state = WorkerState(role, limits, engine.runner.cache.geometry, engine.kv_id)
+        self._drafter = drafter = engine.drafter
+        speculator = (
+            Speculator(DraftModel() if drafter else Lookup(), limits.max_step_tokens)
+            if engine.speculates
+            else None
+        )
+        self.state = WorkerState(role, limits, engine.runner.cache.geometry, engine.kv_id, speculator)
         self._launcher, times = ThreadPoolExecutor(1, "step"), self.state.scheduler.step_times
         lone_step_seconds = self._launcher.submit(calibrate, engine, self._launch, times).result()
+        if speculator:
+            speculator.start_from(times)
+            if drafter:
+                self._launcher.submit(
+                    calibrate, engine, drafter.runner.launch, speculator.draft_times
+                ).result()
         self._swapper = Swapper(engine)
         for is_out in (True, False) if limits.swap_blocks else ():  # To time them.
             self._swap([Copy(0, 0, is_out)])
@@ -120,11 +135,13 @@ class Worker(stubs.WorkerServiceServicer):
             self._changes.announce()
 
     def _launch(self, plan: Plan) -> Pending:
+        plan, drafting = self._drafter.fill(plan) if self._drafter else (plan, NO_DRAFTING)
         if self._followers:
             plain = for_other_ranks(plan)
             for link in self._followers:
                 link.tell("launch", plain)
-        return self._runner.launch(plan)
+        pending = self._runner.launch(plan)
+        return lambda: replace(pending(), drafting=drafting)
 
     def _swap(self, copies: list[Copy]) -> None:
         for link in self._followers:
@@ -155,10 +172,10 @@ class Worker(stubs.WorkerServiceServicer):
             if not in_flight:
                 await self._changes.wait()
             elif not (runner.overlaps and plan and len(in_flight) == 1):
-                oldest, sampled = in_flight.popleft()
-                self.state.finish_step(await sampled)
+                oldest, pending = in_flight.popleft()
+                self.state.finish_step(sampled := await pending)
                 seconds = self._meter.step_ended(oldest, time.monotonic())
-                self.state.time_step(oldest, seconds, self._cores.boost)
+                self.state.time_step(oldest, seconds, self._cores.boost, sampled.drafting)
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
         router = Journal(self.info.id, self._tracing)

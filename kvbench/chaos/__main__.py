@@ -28,6 +28,7 @@ def main() -> int:
         default=1,
         help="ranks in each worker; above 1, they are hit too",
     )
+    parser.add_argument("worker_flags", nargs="*", help="for every worker, after --")
     options = parser.parse_args()
     if not 1 <= options.faults <= options.requests:
         parser.error("--faults must be from 1 to --requests")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,7 +29,14 @@ _TRICKLE_SECONDS = 0.15
 
 
 def run_chaos(
-    folder: Path, *, requests: int, faults: int, seed: int, namespaces: bool = False, width: int = 1
+    folder: Path,
+    *,
+    requests: int,
+    faults: int,
+    seed: int,
+    namespaces: bool = False,
+    width: int = 1,
+    worker_flags: Sequence[str] = (),
 ) -> Report:
     """Writes the model and the processes' logs to `folder`."""
     report = Report(requests)
@@ -43,7 +50,12 @@ def run_chaos(
                     cluster.add_router(name)
                 for name in WORKERS:
                     cluster.add_worker(
-                        name, name.partition("-")[0], *_WORKER_FLAGS, "--tensor-parallel-size", width
+                        name,
+                        name.partition("-")[0],
+                        *_WORKER_FLAGS,
+                        "--tensor-parallel-size",
+                        width,
+                        *worker_flags,
                     )
                 cluster.wait_until_whole()
             asyncio.run(

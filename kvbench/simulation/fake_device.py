@@ -66,7 +66,8 @@ class FakeDevice:
             prefix += (token,)
             written.append(prefix)
         self.write(chunk.blocks, range(chunk.position, len(prefix)), written)
-        return [_next_token(prefix, draw) for draw in chunk.draws]
+        prefixes = written[len(written) - len(chunk.draws) :]
+        return chunk.standing([*map(_next_token, prefixes, chunk.draws)])
 
 
 class HollowDevice(FakeDevice):

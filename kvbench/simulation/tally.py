@@ -36,6 +36,7 @@ class Tally:
                 counts["preemptions"] += node.state.scheduler.preemptions
                 counts["blocks swapped in"] += node.state.scheduler.swap.blocks_in
                 counts["cached tokens"] += node.state.scheduler.prompt_tokens_cached
+                counts["guesses accepted"] += node.state.load().guesses_accepted
                 counts["workers drained"] += node.state.is_drained
         return counts
 

@@ -8,8 +8,10 @@ from kvbench.roles import ROLES
 from kvbench.simulation.fake_device import VOCABULARY, FakeDevice, HollowDevice
 from kvbench.simulation.mover import GEOMETRY, PULL, Mover
 from kvbench.simulation.network import End, Network, Node
+from kvengine.guessers import Lookup
 from kvengine.plan import Plan
 from kvengine.scheduler import Limits
+from kvengine.speculation import Speculator
 from kvrelay.v1 import worker_pb2 as pb
 from kvworker.state import WorkerState
 
@@ -24,6 +26,7 @@ class WorkerSpec:
     numerics_id: str = "plain"
     checks_kv: bool = True
     seconds_per_swap: float = 0
+    guesses: bool = False
 
     def info(self) -> pb.WorkerInfo:
         limits = self.limits
@@ -46,7 +49,8 @@ class Worker(Node):
     def __init__(self, network: Network, spec: WorkerSpec) -> None:
         super().__init__(network, spec.address)
         self.spec, self._info = spec, spec.info()
-        self.state = WorkerState(ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id)
+        speculator = Speculator(Lookup()) if spec.guesses else None
+        self.state = WorkerState(ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id, speculator)
         self.state.scheduler.swap.time_copies(1, spec.seconds_per_swap)
         self.device = (FakeDevice if spec.checks_kv else HollowDevice)(spec.limits.block_size)
         self.mover = Mover(self, self.state, self.device, spec.piece_tokens, self._announce)

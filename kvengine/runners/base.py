@@ -8,7 +8,7 @@ from typing import ClassVar, Generic
 import torch
 
 from kvengine.backends.base import Array, KvStore
-from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled
+from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled, Score
 from kvengine.steering import Edit
 from kvrelay.blocks import KvRegion
 from kvrelay.vocabulary import GrammarError
@@ -46,21 +46,32 @@ def draws_of(plan: Plan) -> list[Draw]:
     return [draw for chunk in plan for draw in chunk.draws]
 
 
-def edits_of(plan: Plan, last_tokens: Callable[[], dict[str, int]]) -> tuple[dict[int, Edit], dict[str, str]]:
-    """The edits by row of logits, and the grammars' failures by key.
+class Edits:
+    """What a plan's steering does to its logits."""
 
-    `last_tokens` may wait for the step before. That costs nothing, since this step's forward pass is queued.
-    """
-    edits, rejections, row = {}, {}, 0
-    for chunk in plan:
-        if chunk.steer:
-            unknown = [last_tokens()[chunk.key]] if chunk.token_ids is None else []
-            try:
-                edits[row] = chunk.steer.steering.edit_after(chunk.steer.new_token_ids + unknown)
-            except GrammarError as error:
-                rejections[chunk.key] = str(error)
-        row += len(chunk.draws)
-    return edits, rejections
+    def __init__(self, plan: Plan, last_tokens: Callable[[], dict[str, int]]) -> None:
+        """`last_tokens` may wait for the step before. That is free: this step's forward pass is queued."""
+        self._plan, row = plan, 0
+        self.by_row: dict[int, Edit] = {}
+        self._rejections: dict[str, str] = {}
+        self._steered_draws: dict[str, int] = {}
+        for chunk in plan:
+            if steer := chunk.steer:
+                unknown = [last_tokens()[chunk.key]] if chunk.token_ids is None else []
+                try:
+                    own = [steer.steering.edit_after(steer.new_token_ids + unknown)]
+                except GrammarError as error:
+                    self._rejections[chunk.key] = str(error)
+                else:
+                    own += steer.steering.edits_ahead(own[0], chunk.guessed) if chunk.guesses else ()
+                    self.by_row.update(enumerate(own, row))
+                    self._steered_draws[chunk.key] = len(own)
+            row += len(chunk.draws)
+
+    def outcome(self, per_draw: list[int], scores: dict[str, list[Score]]) -> Sampled:
+        drawn = zip(self._plan, by_chunk(self._plan, per_draw), strict=True)
+        tokens = [chunk.standing(own)[: self._steered_draws.get(chunk.key)] for chunk, own in drawn]
+        return Sampled(tokens, scores, self._rejections)
 
 
 def by_chunk(plan: Plan, per_draw: list[int]) -> list[list[int]]:

@@ -17,8 +17,8 @@ from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.backends.gpu.cache import PagedCache, StepInputs
 from kvengine.batch import Batch, Indices
 from kvengine.models.decoder import Decoder
-from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled
-from kvengine.runners.base import Pending, Runner, by_chunk, draws_of, edits_of, last_by_key
+from kvengine.plan import GREEDY, Chunk, Draw, Plan
+from kvengine.runners.base import Edits, Pending, Runner, draws_of, last_by_key
 from kvengine.runners.buckets import Bucket, buckets
 from kvengine.runners.logits import edited_rows, start_scoring, upload
 from kvengine.runners.staging import Staging
@@ -64,9 +64,9 @@ class DeviceRunner(Runner[Tensor]):
     def sample(self, plan: Plan, logits: Tensor) -> Pending:
         draws = np.array(draws_of(plan)).reshape(-1, len(Draw._fields))
         self._sampled_rows = last_by_key(plan, list(range(-1, -1 - len(draws), -1)))
-        edits, rejections = edits_of(plan, self._last_tokens)
+        edits = Edits(plan, self._last_tokens)
         with self._device.current():
-            drawn = self._draw(logits, draws, edits)
+            drawn = self._draw(logits, draws, edits.by_row)
             tokens = drawn.to("cpu", non_blocking=True, copy=True)
             scores = start_scoring(plan, logits, drawn, self._device)
             done = self._device.mark()
@@ -76,7 +76,7 @@ class DeviceRunner(Runner[Tensor]):
             return tokens.tolist()
 
         self._last_tokens = cache(lambda: last_by_key(plan, read_tokens()))
-        return lambda: Sampled(by_chunk(plan, read_tokens()), scores(), rejections)
+        return lambda: edits.outcome(read_tokens(), scores())
 
     def warm_up(self) -> None:
         """Also captures a graph for each bucket, largest first so that the others reuse its memory."""

@@ -11,8 +11,8 @@ from kvengine.batch import Batch, Indices
 from kvengine.device import CPU
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import ModelSpec
-from kvengine.plan import Draw, Plan, Sampled
-from kvengine.runners.base import Pending, Runner, by_chunk, draws_of, edits_of, last_by_key
+from kvengine.plan import Draw, Plan
+from kvengine.runners.base import Edits, Pending, Runner, draws_of, last_by_key
 from kvengine.runners.logits import edited_rows, start_scoring
 from kvengine.scheduler import Limits
 
@@ -56,14 +56,14 @@ class HostRunner(Runner[Array]):
 
     def sample(self, plan: Plan, logits: Array) -> Pending:
         draws, table = draws_of(plan), torch.as_tensor(logits)
-        edits, rejections = edits_of(plan, lambda: self._last_sampled)
+        edits = Edits(plan, lambda: self._last_sampled)
         edited = table[: len(draws)]
-        if edits:  # A copy, since scores come from the model's own logits.
-            edited = edited.index_put((torch.tensor(list(edits)),), edited_rows(table, edits, CPU))
+        if rows := edits.by_row:  # A copy, since scores come from the model's own logits.
+            edited = edited.index_put((torch.tensor(list(rows)),), edited_rows(table, rows, CPU))
         # A step with no draw must also end on all ranks before it ends on the first.
         drawn = torch.tensor([*self._backend.sample(edited, draws), 0])
         self._model.group.follow_first(drawn)
         tokens = drawn.tolist()[:-1]
         self._last_sampled = last_by_key(plan, tokens)
         scores = start_scoring(plan, table, drawn[:-1], CPU)
-        return lambda: Sampled(by_chunk(plan, tokens), scores(), rejections)
+        return lambda: edits.outcome(tokens, scores())

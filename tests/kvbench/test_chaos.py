@@ -6,7 +6,8 @@ from tests.support.processes import program
 
 def test_one_fault_of_each_kind_changes_no_output(tmp_path):
     program("redis-server")
-    report = run_chaos(tmp_path, requests=100, faults=5, seed=0)
+    levers = ["--quantization", "int4", "--kv-cache-dtype", "int8", "--decode-speculative", "ngram"]
+    report = run_chaos(tmp_path, requests=100, faults=5, seed=0, worker_flags=levers)
     assert not report.problems, str(report)
     assert (report.identical, len(report.faults)) == (100, 5)
     assert report.distinct_outputs > 90

@@ -29,6 +29,7 @@ def test_every_seed_passes_and_together_they_reach_the_hard_paths():
         "suspects run alone": 150,
         "refusals": 40,
         "blocks swapped in": 100,
+        "guesses accepted": 10,
         "failed moves": 200,
         "overlapped steps": 7000,
         "workers drained": 200,

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from decode_worker import DecodeRole
 from kvbench.simulation.fake_device import FakeDevice, expected_tokens
+from kvengine.guessers import Lookup
 from kvengine.plan import Sampled
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits, Scheduler
 from kvengine.sequence import Sequence
-from kvrelay.step_time import StepCost
+from kvengine.speculation import Speculator
+from kvrelay.step_time import StepCost, StepTimes
 from prefill_worker import PrefillRole
 
 
@@ -41,13 +43,22 @@ REQUESTS = st.tuples(
     st.integers(1, 6),
     st.integers(1, 10),
     st.booleans(),
+    st.booleans(),
 )
 def test_any_load_gives_undisturbed_tokens_within_the_budgets(
-    requests, block_size, extra_blocks, max_sequences, budget, overlap
+    requests, block_size, extra_blocks, max_sequences, budget, overlap, guesses
 ):
     longest = max(len(prompt) + count for prompt, count, *_ in requests)
     limits = Limits(block_size, -(-longest // block_size) + extra_blocks, max_sequences, budget)
-    scheduler, device, in_flight = Scheduler(limits, PrefillRole()), FakeDevice(block_size), deque()
+    times, speculator = StepTimes(), Speculator(Lookup()) if guesses else None
+    if speculator:
+        times.cost = StepCost(1, 0.001)
+        speculator.start_from(times)
+    scheduler, device, in_flight = (
+        Scheduler(limits, PrefillRole(), speculator),
+        FakeDevice(block_size),
+        deque(),
+    )
     sequences = [sequence(str(index), *request[:3]) for index, request in enumerate(requests)]
     cancelled = set()
     for turn in range(5000):

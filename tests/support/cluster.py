@@ -15,6 +15,7 @@ from kvbench.roles import ROLES
 from kvrelay import AsyncClient, SamplingParams
 from kvrelay.network import Network
 from kvrelay.settings import Settings
+from kvrelay.step_time import StepCost, StepTimes
 from kvrelay.tracing import Tracing
 from kvtransfer.carriers.base import Endpoint
 from kvtransfer.transport import Transport
@@ -102,6 +103,12 @@ class Node:
         self.server, self.transport, self.address = listen(engine, transport, settings)
         self.worker = Worker(engine, ROLES[role], self.server, self.transport, Tracing(role, None), links)
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
+        if (
+            speculator := self.scheduler.speculator
+        ):  # It guesses all that it can, however fast this machine is.
+            times, speculator.observe = StepTimes(), lambda *_: None
+            times.cost, speculator.draft_times.cost = StepCost(1e-4, 1e-9), StepCost(1e-9, 1e-9)
+            speculator.start_from(times)
 
     async def crash(self):
         self.running.cancel()

@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from kvctl.model_files import locate_draft
 from kvengine.cores import Cores
 from kvengine.engine import build_engine
 from kvengine.hardware import Share
@@ -139,4 +140,5 @@ def random_prompt(length, seed=0):
 
 def engine_for(folder, *, threads=1, memory_bytes=4 << 30, rank=SOLE, port=0, **settings):
     settings = Settings(model=str(folder), **{"num_kv_blocks": 64, "device": "cpu"} | settings)
-    return build_engine(settings, folder, Share(memory_bytes, Cores(threads), rank=rank, meeting_port=port))
+    share = Share(memory_bytes, Cores(threads), rank=rank, meeting_port=port)
+    return build_engine(settings, folder, share, None if rank.number else locate_draft(settings, folder))

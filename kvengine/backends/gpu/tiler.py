@@ -45,16 +45,19 @@ class Tiler:
         )
 
     def cut(self, batch: Batch) -> tuple[Indices, Indices, Indices]:
-        """The tiles of sequences with one token, their merges, and the tiles of the rest."""
+        """The tiles of streams, their merges, and the tiles of prompts. Each guess is like a stream."""
         tables = np.arange(len(batch.spans)) * batch.block_tables.shape[1]
-        spans, single = np.column_stack([batch.spans, tables]), batch.spans[:, 1] == 1
+        spans, single = np.column_stack([batch.spans, tables]), batch.spans[:, 1] - batch.guesses == 1
         prefill = [
             (row + done, min(self.prefill_tokens, count - done), position + done, table, 0, 1)
             for row, count, position, table in spans[~single].tolist()
             for done in range(0, count, self.prefill_tokens)
         ]
         prefill.sort(key=lambda tile: -tile[2])  # The longest first, so that all end together.
-        return *self._split(spans[single]), np.array(prefill, np.int64).reshape(-1, 6)
+        rows = np.flatnonzero(np.repeat(single, spans[:, 1]))
+        own_tables = np.repeat(tables, spans[:, 1])[rows]
+        streams = np.column_stack([rows, np.ones_like(rows), batch.positions[rows], own_tables])
+        return *self._split(streams), np.array(prefill, np.int64).reshape(-1, 6)
 
     def _split(self, spans: Indices) -> tuple[Indices, Indices]:
         """In proportion to their contexts, so that one long sequence does not hold up the step."""

@@ -78,6 +78,21 @@ def test_steps_launched_before_any_token_is_read_give_the_oracles_tokens(tiny):
     assert results[0] == results[1]
 
 
+def test_a_quantised_step_checks_a_draft_models_guesses_as_the_oracle_does(tiny):
+    settings, results = {"speculative": str(tiny), "quantization": "int4", "dtype": "float32"}, []
+    prompt, draws = random_prompt(4), tuple(Draw(1, 0, 1, 0, uniform) for uniform in (0.3, 0.6, 0.1))
+    for kernels in (TRITON, {"kernels": "torch"}):
+        engine = engine_for(tiny, **settings | kernels, kv_cache_dtype="int8")
+        engine.runner.launch([Chunk(key, 0, prompt[:3], [block], ()) for block, key in enumerate("ab")])
+        drafted = Chunk(
+            "a", 3, [prompt[3], 0, 0], [0], draws, guesses=2, draft=Chunk("a", 0, prompt, [0], draws[:1])
+        )
+        plan = [*engine.drafter.fill([drafted])[0], Chunk("b", 3, [prompt[3], 0], [1], draws[:2], guesses=1)]
+        results.append(engine.runner.launch(plan)().tokens)
+    assert results[0] == results[1]
+    assert [len(tokens) for tokens in results[0]] == [3, 1]
+
+
 async def test_a_split_cluster_gives_the_oracles_tokens(tiny):
     samplers = [{"temperature": 0}, {}, {"top_k": 5, "stop_token_ids": range(60)}]
     samplers += [{"regex": "[a-f]{3}!", "presence_penalty": 2}, {"repetition_penalty": 9, "temperature": 0}]

@@ -1,0 +1,111 @@
+"""Where guesses at a stream's next tokens come from, and how likely each is to be right. No tensor."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from kvengine.sequence import Sequence
+
+# A longer match says no more.
+_LONGEST_MATCH = 12
+# The weights of the latest outcome, in a worker's odds and in a stream's.
+_SLOW, _FAST = 1 / 48, 1 / 12
+# A draft model's odds drift here while it is not tried, so that it is tried again.
+_HOPE, _RECOVERY = 0.85, 1 / 100
+
+
+class Offer(NamedTuple):
+    token_ids: list[int]
+    odds: list[float]  # Of each, if those before it are right.
+    behind: int = 0  # Tokens that a draft model must compute first.
+
+
+class Guesser(Protocol):
+    def offer(self, sequence: Sequence, most: int) -> Offer: ...
+
+    def learn(self, sequence: Sequence, drafted: int, guesses: int, right: int) -> None:
+        """After a step, in which a draft model computed the KV of tokens up to `drafted`."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+@dataclass
+class _Match:
+    text: str = ""  # A character for each token, since Python searches text fast.
+    source: int = 0  # Where the tokens that followed the match begin.
+    length: int = 0
+
+
+class Lookup:
+    """Finds the longest earlier match of a stream's last tokens, and guesses what followed there.
+
+    Every guess is compared with what comes, even if no step checked it. So it learns at no cost.
+    """
+
+    def __init__(self) -> None:
+        self._odds = [length / (length + 3) for length in range(_LONGEST_MATCH + 1)]
+        self._matches: dict[str, _Match] = {}
+
+    def offer(self, sequence: Sequence, most: int) -> Offer:
+        match = self._matches.get(sequence.key) or self._matches.setdefault(sequence.key, _Match())
+        if (known := len(match.text)) < len(sequence):
+            match.text += "".join(map(chr, sequence.token_ids[known:]))
+            self._compare(match, known)
+            _find(match)
+        period, depths = len(sequence) - match.source, range(most if match.length else 0)
+        return Offer(
+            [sequence.token_ids[match.source + depth % period] for depth in depths],
+            [self._odds[min(match.length + depth, _LONGEST_MATCH)] for depth in depths],
+        )
+
+    def learn(self, sequence: Sequence, drafted: int, guesses: int, right: int) -> None:
+        pass
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matches.pop(sequence.key, None)
+
+    def _compare(self, match: _Match, known: int) -> None:
+        for depth in range(len(match.text) - known if match.length else 0):
+            is_right = match.text[match.source + depth] == match.text[known + depth]
+            length = min(match.length + depth, _LONGEST_MATCH)
+            self._odds[length] += _SLOW * (is_right - self._odds[length])
+            if not is_right:
+                return
+
+
+def _find(match: _Match) -> None:
+    """Of equal matches, the latest. Each search goes on from the last, so together they make one pass."""
+    text, match.length, end = match.text, 0, len(match.text) - 1
+    while match.length < _LONGEST_MATCH and (start := text.rfind(text[-match.length - 1 :], 0, end)) >= 0:
+        match.length += 1
+        match.source = end = start + match.length
+
+
+@dataclass
+class _Draft:
+    odds: float
+    computed: int = 0
+
+
+@dataclass
+class DraftModel:
+    """The tokens are filled in by `Drafter`, as the step is launched."""
+
+    _odds: float = _HOPE
+    _drafts: dict[str, _Draft] = field(default_factory=dict)
+
+    def offer(self, sequence: Sequence, most: int) -> Offer:
+        draft = self._drafts.get(sequence.key) or self._drafts.setdefault(sequence.key, _Draft(self._odds))
+        return Offer([0] * most, [draft.odds] * most, len(sequence) - draft.computed)
+
+    def learn(self, sequence: Sequence, drafted: int, guesses: int, right: int) -> None:
+        if not (draft := self._drafts.get(sequence.key)):
+            return
+        draft.computed = max(draft.computed, drafted)
+        for is_right in [True] * right + [False] * (right < guesses):
+            self._odds += _SLOW * (is_right - self._odds)
+            draft.odds += _FAST * (is_right - draft.odds)
+        if not guesses:
+            draft.odds += _RECOVERY * max(0, _HOPE - draft.odds)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._drafts.pop(sequence.key, None)

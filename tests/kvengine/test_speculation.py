@@ -1,0 +1,118 @@
+"""What is guessed, and how deeply."""
+
+import random
+
+import pytest
+
+from decode_worker import DecodeRole
+from kvengine.guessers import DraftModel, Lookup
+from kvengine.plan import Sampled
+from kvengine.sampling import Sampling
+from kvengine.scheduler import Limits, Scheduler
+from kvengine.sequence import Sequence
+from kvengine.speculation import MOST_GUESSES, Speculator
+from kvrelay.step_time import StepCost, StepTimes
+
+TEXT = random.Random(0).sample(range(100_000), 300)
+
+
+def sequence(prompt, key="a", max_tokens=1000, **more):
+    return Sequence(key, list(prompt), len(prompt), Sampling(max_tokens=max_tokens, seed=0), **more)
+
+
+def scheduler_with(guesser, sequences, blocks=20_000):
+    """A row costs a tenth of the weights, and the draft model is a tenth of the size."""
+    times, speculator = StepTimes(), Speculator(guesser, 512)
+    times.cost = StepCost(0.01, 0.001)
+    if isinstance(guesser, DraftModel):
+        speculator.draft_times.cost = StepCost(0.001, 0.0001)
+    speculator.start_from(times)
+    scheduler = Scheduler(Limits(16, blocks, 512, 1 << 20), DecodeRole(), speculator)
+    for one in sequences:
+        scheduler.add(one)
+    return scheduler
+
+
+def run(scheduler, steps, token_at, drafted_at=None):
+    """Returns the first chunk of each step."""
+    chunks = []
+    for _ in range(steps):
+        plan, tokens = scheduler.schedule().plan, []
+        for chunk in plan:
+            end = chunk.position + len(chunk) + 1
+            positions = range(end - len(chunk.draws), end)
+            if drafted_at and chunk.guesses:
+                chunk.token_ids[1:] = map(drafted_at, positions[:-1])
+            tokens.append(chunk.standing([*map(token_at, positions)]))
+        scheduler.apply(Sampled(tokens))
+        chunks.append(plan[0])
+    return chunks
+
+
+def quoting(position):
+    return TEXT[position % len(TEXT)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guesses"),
+    [
+        ([1, 2, 3], []),
+        ([1, 2, 7, 7, 2, 8, 1, 2], [7, 7, 2]),  # The longest match, not the latest.
+        ([2, 7, 2, 8, 9, 2], [8, 9, 2]),
+        ([5, 5], [5, 5, 5]),
+        ([0xD800, 151_000, 0xD800], [151_000, 0xD800, 151_000]),
+    ],
+)
+def test_a_lookup_continues_the_longest_match(tokens, guesses):
+    assert Lookup().offer(sequence(tokens), 3).token_ids == guesses
+
+
+def test_depth_follows_acceptance():
+    scheduler = scheduler_with(Lookup(), [one := sequence(TEXT)])
+    assert run(scheduler, 30, quoting)[-1].guesses == MOST_GUESSES
+    assert one.token_ids == [*map(quoting, range(len(one)))]
+    noise = random.Random(0).choices(TEXT, k=1000)
+    assert not any(chunk.guesses for chunk in run(scheduler, 300, noise.__getitem__)[-50:])
+    assert run(scheduler, 30, quoting)[-1].guesses > 5
+
+
+def test_depth_follows_load():
+    def depth(streams):
+        sequences = [sequence(TEXT, str(index)) for index in range(streams)]
+        mostly = lambda position: quoting(position) + (position % 10 == 0)  # noqa: E731
+        scheduler = scheduler_with(DraftModel(), sequences)
+        return sum(chunk.guesses for chunk in run(scheduler, 40, quoting, mostly)[-10:])
+
+    assert depth(1) > depth(8) > depth(200) == 0
+
+
+def test_guesses_keep_to_the_target_the_length_and_the_free_blocks():
+    def deepest(blocks=99, **traits):
+        scheduler = scheduler_with(Lookup(), [sequence(TEXT + TEXT[:15], **traits)], blocks)
+        return run(scheduler, 2, quoting)[1].guesses
+
+    assert deepest() > 4
+    assert deepest(per_token_seconds=0.016) == 3
+    assert deepest(max_tokens=4) == 2
+    assert deepest(blocks=20, max_tokens=5) == 3
+
+
+def test_a_step_with_a_prompt_checks_no_guess():
+    scheduler = scheduler_with(Lookup(), [sequence(TEXT + TEXT[:15])])
+    assert run(scheduler, 2, quoting)[1].guesses
+    scheduler.add(sequence(range(50), "b"))
+    assert not run(scheduler, 1, quoting)[0].guesses
+
+
+def test_a_draft_model_catches_up_in_pieces_and_recomputes_only_wrong_tokens():
+    scheduler = scheduler_with(DraftModel(), [sequence(TEXT * 3)])
+    chunks = run(scheduler, 8, quoting, lambda position: quoting(position) + (position % 7 == 0))[1:]
+    assert [bool(chunk.guesses) for chunk in chunks] == [False] * 2 + [True] * 5
+    assert [chunk.draft.position for chunk in chunks[:3]] == [0, 330, 660]
+    assert {len(chunk.draft) for chunk in chunks[3:]} == {1, 2}
+
+
+def test_a_draft_model_that_is_wrong_is_dropped_and_tried_again_later():
+    scheduler = scheduler_with(DraftModel(), [sequence(TEXT)])
+    assert sum(chunk.guesses for chunk in run(scheduler, 200, quoting, lambda _: 0)[-100:]) < 40
+    assert run(scheduler, 60, quoting, quoting)[-1].guesses > 5
