@@ -30,6 +30,8 @@ _TARGETS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "decode": ("at most 1.35 x", lambda score: score <= 1.35),
     "prefill": ("60% of the matrix rate", lambda score: score <= 1 / 0.6),
     "second token, ipc": ("under +5%", lambda score: score < 0.05),
+    "int8 weights, 1 x": ("at least 1.5 x", lambda score: score >= 1.5),
+    "int4 weights, 1 x": ("at least 2 x", lambda score: score >= 2),
     "transformers": ("at least 2 x", lambda score: score >= 2),
 }
 
@@ -74,6 +76,7 @@ def parts(rehearse: bool, gpus: int = 0) -> list[Part]:
         Part("tests", tests, 140, two_hosts),
         Part("split cluster", [*own, "hand-off"], 130),
         Part("transports", transports, 70, two_hosts),
+        Part("quantised steps", [*own, "quantised"], 200),
         Part("throughput", [*own, "throughput"], 150),
         *[Part("experts", experts, 120, has_targets=False)] * (not rehearse),
         *[Part("tensor parallel", [*own, "wide"], 150)] * (gpus > 1),
@@ -141,15 +144,23 @@ def check(all_parts: list[Part], total_seconds: float = _TOTAL_SECONDS) -> bool:
     return passed
 
 
-def _run_cluster_part(name: str, rehearse: bool) -> None:
+def _run_own_part(name: str, rehearse: bool) -> None:
+    import psutil
     import torch
 
-    from kvbench import cluster
+    from kvbench import cluster, kernels
+    from kvengine.cores import Cores
+    from kvengine.hardware import Share
+    from kvrelay.settings import Settings
 
     shape, device = ("tiny", "cpu") if rehearse else ("llama-3-8b", "cuda")
     with model_folder(shape) as folder:
         if name == "hand-off":
             figures = cluster.hand_off(folder, device, 256 if rehearse else 4096)
+        elif name == "quantised":
+            settings = Settings.model_validate({"model": shape, "device": device, "max_model_len": 1024})
+            share = Share(psutil.virtual_memory().available, Cores(1))
+            figures = kernels.quantised(settings, share, 4 if rehearse else 128, 1024)
         elif name == "wide":
             figures = cluster.by_width(folder, device, 2 if rehearse else torch.cuda.device_count())
         else:
@@ -171,10 +182,12 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", metavar="PART", help="run only this part, and give it all the time"
     )
-    parser.add_argument("--part", choices=["hand-off", "throughput", "wide"], help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--part", choices=["hand-off", "quantised", "throughput", "wide"], help=argparse.SUPPRESS
+    )
     options = parser.parse_args()
     if options.part:
-        _run_cluster_part(options.part, options.rehearse)
+        _run_own_part(options.part, options.rehearse)
         return
     if missing := [module for module in _MODULES.split() if _is_missing(module)]:
         sys.exit(f"error: {sys.executable} lacks these modules: {', '.join(missing)}")

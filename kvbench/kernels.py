@@ -1,5 +1,6 @@
 """Step times for a model shape, beside the floor that the device's bandwidth and matrix rate set."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,14 +29,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     """`settings.model` is a shape. With no `batches`, it takes some that suit the device."""
     hardware = choose_hardware(settings, share)
     batches = batches or ((1, 32, 128) if hardware.device.is_gpu else (1, 8, 32))
-    per_sequence = blocks_for(context, settings.block_size)
-    settings = settings.model_copy(
-        update={
-            "load_format": "dummy",
-            "max_num_seqs": max(batches),
-            "num_kv_blocks": max(batches) * per_sequence,
-        }
-    )
+    settings = _sized(settings, max(batches), context)
     with model_folder(settings.model) as folder, hardware.device.current():
         config = read_config(folder)
         spec, dtype = spec_of(config), DTYPES.get(settings.dtype) or config.dtype or torch.float32
@@ -47,9 +41,8 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
     yield Figure("matrix rate", f"{rate / 1e9:,.0f} GFLOP/s", "", rate)
 
-    pool = range(engine.limits.num_blocks)
-    fill(engine.runner.cache, pool, len(pool) * settings.block_size)
-    tables = [list(pool[index :: max(batches)]) for index in range(max(batches))]
+    streams = _streams(engine, max(batches), context)
+    tables = [chunk.blocks for chunk in streams]
 
     def figure(name: str, plan: Plan) -> Figure:
         seconds = _seconds_per_step(engine, plan)
@@ -60,11 +53,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
         return Figure(name, f"{seconds * 1e3:.2f} ms", note, seconds / floor)
 
     for batch in batches:
-        plan = [
-            Chunk(str(index), context - 1, [index % spec.vocab_size], tables[index], (GREEDY,))
-            for index in range(batch)
-        ]
-        yield figure(f"decode {batch} x {context}", plan)
+        yield figure(f"decode {batch} x {context}", plan := streams[:batch])
     yield figure("the same, with top-p", [replace(chunk, draws=(Draw(1, 0, 0.9, 0, 0.5),)) for chunk in plan])
     short = min(context, engine.limits.max_step_tokens // 2, 128)
     prompt = Chunk("new", 0, [t % spec.vocab_size for t in range(short)], tables[-1], (GREEDY,))
@@ -79,6 +68,46 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
         for i, n in enumerate(lengths)
     ]
     yield figure(f"prefill {tokens}", plan)
+
+
+def quantised(settings: Settings, share: Share, batch: int, context: int) -> Iterator[Figure]:
+    """Weights matter most to a lone stream, and KV to a batch. Each score is a gain over 16 bits."""
+
+    def seconds(**changes: str) -> list[float]:
+        with model_folder(settings.model) as folder:
+            engine = build_engine(_sized(settings, batch, context).model_copy(update=changes), folder, share)
+        streams = _streams(engine, batch, context)
+        return [_seconds_per_step(engine, plan) for plan in (streams[:1], streams)]
+
+    plain = seconds()
+    for part, setting, kinds in (
+        ("weights", "quantization", ("int8", "int4")),
+        ("KV", "kv_cache_dtype", ("int8", "fp8")),
+    ):
+        for kind in kinds:
+            gc.collect()  # The last engine's memory.
+            for size, before, after in zip((1, batch), plain, seconds(**{setting: kind}), strict=True):
+                note = f"{before / after:.2f} x as fast as {before * 1e3:.2f} ms"
+                yield Figure(
+                    f"{kind} {part}, {size} x {context}", f"{after * 1e3:.2f} ms", note, before / after
+                )
+
+
+def _sized(settings: Settings, streams: int, context: int) -> Settings:
+    blocks = streams * blocks_for(context, settings.block_size)
+    return settings.model_copy(
+        update={"load_format": "dummy", "max_num_seqs": streams, "num_kv_blocks": blocks}
+    )
+
+
+def _streams(engine: Engine, count: int, context: int) -> Plan:
+    """A decode step over the whole pool, which is filled first."""
+    pool = range(engine.limits.num_blocks)
+    fill(engine.runner.cache, pool, len(pool) * engine.limits.block_size)
+    return [
+        Chunk(str(index), context - 1, [index % engine.vocab_size], list(pool[index::count]), (GREEDY,))
+        for index in range(count)
+    ]
 
 
 def _work(spec: ModelSpec, plan: Plan, weight_bytes: Unit, kv_token_bytes: int) -> tuple[int, int]:

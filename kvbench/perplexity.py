@@ -16,14 +16,14 @@ from kvengine.hardware import Share
 from kvengine.plan import Chunk
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError, explained
+from kvrelay.files import read_text
 from kvrelay.settings import Settings
 
 WINDOW = 512
 
 
 def measure(settings: Settings, share: Share, folder: Path, text: Path, windows: int) -> Iterator[Figure]:
-    with explained(f"cannot read {text}"):
-        words = text.read_text("utf-8-sig")
+    words = read_text(text).replace("\r\n", "\n")
     with explained(f"cannot read {folder / 'tokenizer.json'}"):
         tokens = (
             Tokenizer.from_file(str(folder / "tokenizer.json")).encode(words, add_special_tokens=False).ids

@@ -11,6 +11,7 @@ from kvbench.figures import Figure, print_table
 from kvbench.shapes import SHAPES
 from kvctl.load_commands import plot, serve
 from kvctl.resources import free_memory_bytes, usable_cores
+from kvrelay import SamplingParams
 from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
@@ -64,7 +65,7 @@ def kernels(
 @bench.command()
 def perplexity(
     model: Model,
-    text: Annotated[Path, typer.Argument(help="A file in UTF-8.")],
+    text: Annotated[Path, typer.Argument(help="A text file.")],
     quantization: AsForServe = None,
     kv_cache_dtype: AsForServe = None,
     windows: Annotated[int, typer.Option(min=1, help="The most windows of 512 tokens to read.")] = 80,
@@ -79,6 +80,28 @@ def perplexity(
         kvbench.perplexity.measure(settings, _whole_machine(settings), locate_model(settings), text, windows),
         as_json,
     )
+
+
+@bench.command()
+def speculation(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A prompt on each line, or MT-Bench's .jsonl.")],
+    speculative: Annotated[
+        list[str] | None, typer.Option(help="ngram (the default) or a draft model; may be repeated.")
+    ] = None,
+    instruction: Annotated[str, typer.Option(help="Goes before each prompt.")] = "",
+    prompts: Annotated[int, typer.Option(min=1, help="The most prompts to use.")] = 16,
+    concurrency: Annotated[int, typer.Option(min=1, max=128, help="Prompts that are sent together.")] = 1,
+    max_tokens: Annotated[int, typer.Option(min=2, help="In each reply.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0)] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Compare tokens/s with and without speculation, and check that the tokens are the same."""
+    import kvbench.speculation
+
+    texts = [f"{instruction}\n\n{one}".lstrip() for one in kvbench.speculation.read_prompts(file, prompts)]
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=0)
+    _print(kvbench.speculation.measure(model, speculative or ["ngram"], texts, concurrency, params), as_json)
 
 
 @bench.command()

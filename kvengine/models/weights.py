@@ -13,6 +13,7 @@ import xxhash
 from safetensors import safe_open
 
 from kvengine.group import Group
+from kvengine.models.architectures import MLP
 from kvengine.models.quantised_formats import Format, format_of
 from kvengine.models.spec import DTYPES, ModelSpec, read_config
 from kvengine.models.tensors import EMBEDDING, HEAD, layouts
@@ -37,6 +38,8 @@ class Weights(ABC):
     def __init__(self, spec: ModelSpec, destination: Destination) -> None:
         self._layouts, (self._device, self._rank, self._quantization) = layouts(spec), destination
         self._router = spec.experts and f".{spec.experts.router}.weight"
+        outer_mlps = (f"model.layers.{index}.{MLP[2]}.weight" for index in (0, spec.layers - 1))
+        self._delicate = {EMBEDDING, HEAD, *outer_mlps}
 
     @abstractmethod
     def read(self, name: str) -> torch.Tensor: ...
@@ -60,11 +63,11 @@ class Weights(ABC):
         return quantise(self.read(name).to(self._device), kind) if kind else self.read(name)
 
     def _rounded_to(self, name: str) -> Kind | None:
-        """Logits and the choice of experts suffer most from rounding."""
+        """Logits, the choice of experts, and the first and last MLPs' outputs suffer most from rounding."""
         is_router = self._router and name.endswith(self._router)
         if not self._quantization or len(self._layouts[name].shape) == 1 or is_router:
             return None
-        return "int8" if name in (EMBEDDING, HEAD) else self._quantization
+        return "int8" if name in self._delicate else self._quantization
 
 
 class Checkpoint(Weights):

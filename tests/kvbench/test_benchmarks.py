@@ -1,15 +1,21 @@
 import json
+import random
 
 import pytest
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
 from kvbench import overload
 from kvbench.figures import Figure
 from kvbench.gpu_check import Part, check
 from kvbench.kernels import _work
 from kvbench.shapes import model_folder
+from kvbench.speculation import read_prompts
 from kvengine.models.spec import read_config, spec_of
 from kvengine.models.tensors import parameters
 from kvengine.plan import GREEDY, Chunk
+from kvrelay.errors import StartupError
 from tests.support.models import save_tiny_model
 from tests.support.processes import run
 
@@ -33,7 +39,7 @@ def test_shapes_have_the_published_sizes(shape, count):
 def test_the_floor_counts_each_weight_and_the_context_once():
     with model_folder("smollm2-135m") as folder:
         spec = spec_of(read_config(folder))
-    size, flops = _work(spec, [Chunk("", 999, [0], [], (GREEDY,))] * 2, 2, 23_040)
+    size, flops = _work(spec, [Chunk("", 999, [0], [], (GREEDY,))] * 2, lambda name: 2, 23_040)
     assert size == 2 * 134_515_008 + 2 * 1000 * 23_040
     assert flops == 2 * (2 * 134_515_008 + 30 * 4 * 576 * 1000)
 
@@ -83,6 +89,35 @@ def test_bench_overload_runs_both_loads(tiny):
     figures = figures_of("overload", tiny, "--prompt-tokens", 16, "--seconds", 0.5, "--rounds", 1)
     assert all(figures[name]["score"] > 0 for name in ("peak rate", "load offered", "completed under it"))
     assert list(figures)[3:] == ["memory growth", "time to a refusal"]
+
+
+def test_bench_speculation_compares_each_way_with_none(tiny, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one one one\r\n\r\ntwo two\r\n", "utf-16")
+    figures = figures_of("speculation", tiny, prompts, "--max-tokens", 40)
+    assert list(figures) == ["none", "ngram"]
+    assert figures["none"]["score"] == 1
+    assert figures["ngram"]["note"].endswith("the same 80 tokens")
+
+
+def test_prompts_are_spread_over_their_file_and_a_bad_line_is_named(tmp_path):
+    lines = [json.dumps({"turns": [f"first {number}", "second"]}) for number in range(6)]
+    (path := tmp_path / "questions.jsonl").write_text("\n".join(lines))
+    assert read_prompts(path, 2) == ["first 0", "first 3"]
+    path.write_text("\n".join([*lines, "{}"]))
+    with pytest.raises(StartupError, match="line 7"):
+        read_prompts(path, 2)
+
+
+def test_perplexity_is_that_of_transformers_on_each_windows_second_half(tmp_path):
+    folder = save_tiny_model(tmp_path, max_position_embeddings=512)
+    text = "".join(random.Random(0).choices("abcdefg ", k=1100))
+    (folder / "text").write_text(text)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    windows = torch.tensor(tokens[:1024]).view(2, 512)
+    logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(windows).logits
+    loss = torch.nn.functional.cross_entropy(logits[:, 256:-1].flatten(0, 1), windows[:, 257:].flatten())
+    figure = figures_of("perplexity", folder, folder / "text", "--kv-cache-dtype", "float32")["perplexity"]
+    assert (figure["score"], figure["note"]) == (pytest.approx(loss.exp().item(), 1e-3), "over 510 tokens")
 
 
 def test_overload_figures_own_up_to_a_load_that_fell_short():

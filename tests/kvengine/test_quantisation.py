@@ -5,12 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvctl.model_files import locate_model
 from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import to_rows
 from kvengine.models.quantised_formats import format_of
 from kvengine.models.spec import KV_DTYPES
 from kvengine.quantised import quantise
 from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
 from tests.support.kv import run_in_chunks
 from tests.support.models import ARCHITECTURES, coded, engine_for, random_prompt, save_tiny_model
 from tests.support.published import FORMATS, SHAPE, compressed, save_published
@@ -100,6 +102,12 @@ def test_a_published_checkpoint_gives_the_logits_of_its_weights_at_any_width(ori
     for ranks in (narrow, wide):
         np.testing.assert_allclose(on_each(logits_of, ranks)[0], expected, atol=0.01, equal_nan=False)
     assert narrow[0].kv_id == wide[0].kv_id
+
+
+def test_a_quantised_checkpoint_is_not_quantised_again(original, tmp_path):
+    settings = Settings(model=str(save_published(original, tmp_path, "awq")[0]), quantization="int8")
+    with pytest.raises(StartupError, match="already quantised, to int4; leave --quantization out"):
+        locate_model(settings)
 
 
 def test_published_experts_load_unless_their_columns_are_out_of_order(tmp_path):
