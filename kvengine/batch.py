@@ -48,15 +48,15 @@ class Batch:
             np.array([chunk.guesses for chunk in plan], np.int64),
         )
 
-    def slots(self, block_size: int, block_stride: int | None = None) -> Indices:
-        """Where each token's KV goes, in a pool that gives a block `block_stride` slots."""
-        return self.token_blocks * (block_stride or block_size) + self.positions % block_size
+    def slots(self, block_size: int) -> Indices:
+        """Where each token's KV goes."""
+        return self.token_blocks * block_size + self.positions % block_size
 
 
 def slots_of(
     blocks: Sequence[int], tokens: range, block_size: int, block_stride: int | None = None
 ) -> Indices:
-    """The same for some tokens of the sequence that holds `blocks`."""
+    """The same for some tokens of the sequence that holds `blocks`, if a block has `block_stride` slots."""
     first, skipped = divmod(tokens.start, block_size)
     own = np.array(blocks[first : blocks_for(tokens.stop, block_size)], np.int64)
     slots = own[:, None] * (block_stride or block_size) + np.arange(block_size)

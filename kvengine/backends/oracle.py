@@ -3,7 +3,7 @@
 Its sums depend on the batch's shape, so it does not keep the same-tokens promise to the last bit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -141,6 +141,9 @@ class TorchBackend:
     def stepping(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def replaying(self, step: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
+        return step
+
     def array(self, values: Tensor) -> Tensor:
         return values.float().clone()
 
@@ -164,6 +167,9 @@ class TorchBackend:
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x[:, columns]
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         if update is not None:

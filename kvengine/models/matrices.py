@@ -13,10 +13,10 @@ class _Reordered(Generic[Array]):
     def __init__(self, ops: Backend[Array], matrix: Matrix[Array], columns: torch.Tensor) -> None:
         self._ops: Backend[Array] = ops
         self._matrix: Matrix[Array] = matrix
-        self._columns = columns
+        self._columns: Array = ops.view(columns)
 
     def multiply(self, x: Array) -> Array:
-        return self._matrix.multiply(self._ops.view(torch.as_tensor(x).index_select(1, self._columns)))
+        return self._matrix.multiply(self._ops.take_columns(x, self._columns))
 
     def look_up(self, indices: Array) -> Array:
         raise NotImplementedError("embeddings are always in order")

@@ -24,7 +24,10 @@ class Runner(ABC, Generic[Array]):
 
     @abstractmethod
     def forward(self, plan: Plan) -> Array:
-        """Stores the plan's KV and returns a row of logits for each draw, then for each scored token."""
+        """Stores the plan's KV and returns a row of logits for each draw, then for each scored token.
+
+        The next step may overwrite them.
+        """
 
     @abstractmethod
     def sample(self, plan: Plan, logits: Array) -> Pending: ...

@@ -1,6 +1,6 @@
 """The runner for back ends that compute on the calling thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -29,6 +29,9 @@ class HostBackend(Backend[Array], Protocol[Array]):
     def stepping(self) -> AbstractContextManager[None]:
         """Surrounds each step."""
 
+    def replaying(self, step: Callable[[Batch], Array]) -> Callable[[Batch], Array]:
+        """The same function, perhaps faster. `step` must compute only by the back end's operations."""
+
     def indices(self, values: Indices) -> Array: ...
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]: ...
@@ -44,13 +47,20 @@ class HostRunner(Runner[Array]):
         self.cache = backend.cache(model.spec, kv_dtype, limits.block_size, limits.num_blocks)
         self._backend, self._model, self._block_size = backend, model, limits.block_size
         self._last_sampled: dict[str, int] = {}
+        # Ranks exchange their sums in Python.
+        self._step: Callable[[Batch], Array] = (
+            self._compute if model.group.rank.width > 1 else backend.replaying(self._compute)
+        )
 
     def launch(self, plan: Plan) -> Pending:
         with self._backend.stepping():
             return super().launch(plan)
 
     def forward(self, plan: Plan) -> Array:
-        batch, indices = Batch.of(plan, self._block_size, self._last_sampled), self._backend.indices
+        return self._step(Batch.of(plan, self._block_size, self._last_sampled))
+
+    def _compute(self, batch: Batch) -> Array:
+        indices = self._backend.indices
         self.cache.begin_step(batch)
         return self._model.forward(indices(batch.token_ids), indices(batch.logit_rows), self.cache)
 

@@ -8,7 +8,6 @@ masked position adds an exact zero. So a token gets the same bits alone or in an
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.elementwise import exponentiate
 from kvengine.backends.cpu.emit import LANES, TILE_PANELS
@@ -82,8 +81,7 @@ def _scale_row(line: Any, scales: Any, start: int, end: int) -> None:
         store(at(line, i), load(at(line, i)) * load(at(scales, i)))
 
 
-@helper
-def _attend_part(
+def attend(
     queries: Any,
     kv: Any,
     scales: Any,
@@ -95,6 +93,11 @@ def _attend_part(
     part: int,
     parts: int,
 ) -> None:
+    """Fills `out[token, head * dim]`. A token sees the last `window` positions up to its own.
+
+    `spans[s]` is a sequence's first row in the batch, its row count and its first position.
+    `pages[s, i]` is its i-th page, which holds positions `starts[i]` to `starts[i + 1]`.
+    """
     kv_heads, tokens, group, size = queries.shape
     half_page = kv.shape[3]
     padded = half_page // LANES
@@ -173,15 +176,3 @@ def _attend_part(
                     line, total = at(address(mixed), row * padded), totals[row]
                     for dim in range(size):
                         head[dim] = line[dim] / total
-
-
-def attend(
-    queries: Any, kv: Any, scales: Any, spans: Any, pages: Any, starts: Any, window: int, out: Any, parts: int
-) -> None:
-    """Fills `out[token, head * dim]`. A token sees the last `window` positions up to its own.
-
-    `spans[s]` is a sequence's first row in the batch, its row count and its first position.
-    `pages[s, i]` is its i-th page, which holds positions `starts[i]` to `starts[i + 1]`.
-    """
-    for part in prange(parts):
-        _attend_part(queries, kv, scales, spans, pages, starts, window, out, int(part), parts)

@@ -1,6 +1,6 @@
 """The engine's operations on NumPy arrays of float32. Weights and KV keep their own formats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,12 +9,12 @@ import torch
 
 from kvengine.backends.base import ExpertWeights
 from kvengine.backends.cpu import attention, elementwise, kv_copy, kv_pages, sampling
+from kvengine.backends.cpu.calls import writer
 from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.jit import compiled
+from kvengine.backends.cpu.launcher import Array, Launcher
 from kvengine.backends.cpu.memory import Arena, lane_slots, lazy_zeros, vectors
-from kvengine.backends.cpu.packed import PackedMatrix, PackedMixture
-from kvengine.backends.cpu.panels import Array
-from kvengine.backends.cpu.threads import Threads
+from kvengine.backends.cpu.packed import PackedMatrix, PackedMixture, take_columns, take_rows
 from kvengine.batch import Batch, Indices, slots_of
 from kvengine.cores import Cores
 from kvengine.device import CPU, Mark
@@ -24,15 +24,15 @@ from kvengine.plan import Draw
 from kvengine.quantised import Weight
 from kvrelay.blocks import KvRegion
 
-_NO_NORMS = np.empty((0, 0), np.float32)
+_NO_ROWS = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 40
 
 
 class PagedCache:
     def __init__(
-        self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int, threads: Threads
+        self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int, launcher: Launcher
     ) -> None:
-        self._spec, self._block_size, self._threads = spec, block_size, threads
+        self._spec, self._block_size, self._launcher = spec, block_size, launcher
         self.device, self.geometry = CPU, spec.kv_geometry(dtype)
         self._pages_per_block = vectors(block_size)
         half_page = LANES * LANES * vectors(spec.head_size)
@@ -42,27 +42,32 @@ class PagedCache:
         self._scales = lazy_zeros((*shape[:-1], LANES * bool(self._peak)), torch.float32)
         self._slots = lane_slots(dtype)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
-        self._angles_of = compiled(kv_pages.rotary_angles, threaded=False)
-        self._store = compiled(kv_pages.rotate_and_store, threaded=threads.several, variant=dtype)
-        self._attend = compiled(attention.attend, threaded=threads.several, variant=dtype)
-        self._copy = compiled(kv_copy.copy_tokens, threaded=False, variant=dtype)
+        self._store = writer(kv_pages.rotate_and_store, dtype)
+        self._attend = writer(attention.attend, dtype)
+        self._copy = compiled(kv_copy.copy_tokens, variant=dtype)
 
     def begin_step(self, batch: Batch) -> None:
-        self._spans = batch.spans
-        self._cells = batch.slots(self._block_size, self._pages_per_block * LANES)
-        self._angles = np.empty((len(batch.positions), self._spec.head_size), np.float32)
-        self._angles_of(batch.positions, self._frequencies, self._spec.rope_scale, self._angles)
-        block, page = np.divmod(
-            np.arange(batch.block_tables.shape[1] * self._pages_per_block + 1), self._pages_per_block
+        spec, empty, call = self._spec, self._launcher.empty, self._launcher.call
+        tokens, tables = len(batch.positions), batch.block_tables
+        self._spans, self._angles = batch.spans, empty(tokens, spec.head_size)
+        call(
+            writer(kv_pages.rotary_angles), batch.positions, self._frequencies, spec.rope_scale, self._angles
         )
+        self._cells = empty(tokens, dtype=np.int64)
+        self._pages = empty(len(tables), tables.shape[1] * self._pages_per_block, dtype=np.int64)
+        call(
+            writer(kv_pages.locate), batch.positions, batch.token_blocks, tables, self._block_size,
+            self._cells, self._pages,
+        )  # fmt: skip
+        block, page = np.divmod(np.arange(self._pages.shape[1] + 1), self._pages_per_block)
         self._page_starts = block * self._block_size + page * LANES
-        self._pages = batch.block_tables.take(block[:-1], axis=1) * self._pages_per_block + page[:-1]
 
     def rotate_and_store(self, layer: int, qkv: Array, head_norms: Array | None) -> Array:
         spec = self._spec
-        queries = np.empty((spec.kv_heads, len(qkv), spec.heads // spec.kv_heads, spec.head_size), np.float32)
-        norms = _NO_NORMS if head_norms is None else head_norms
-        self._store(
+        queries = self._launcher.empty(spec.kv_heads, len(qkv), spec.heads // spec.kv_heads, spec.head_size)
+        norms = _NO_ROWS if head_norms is None else head_norms
+        self._launcher.call(
+            self._store,
             qkv,
             self._angles,
             norms,
@@ -78,9 +83,10 @@ class PagedCache:
 
     def attend(self, layer: int, queries: Array) -> Array:
         spec = self._spec
-        out = np.empty((queries.shape[1], spec.heads * spec.head_size), np.float32)
+        out = self._launcher.empty(queries.shape[1], spec.heads * spec.head_size)
         window = spec.windows[layer] or _NO_WINDOW
-        self._attend(
+        self._launcher.call(
+            self._attend,
             queries,
             self._kv[layer],
             self._scales[layer],
@@ -89,7 +95,6 @@ class PagedCache:
             self._page_starts,
             window,
             out,
-            self._threads.count,
         )
         return out
 
@@ -120,17 +125,16 @@ class PagedCache:
 
 class CpuBackend:
     def __init__(self, cores: Cores | None = None) -> None:
-        self._threads = threads = Threads(cores or Cores(1))
-        self._arena = Arena()
-        self._add_rms_norm = compiled(elementwise.add_rms_norm, threaded=threads.several)
-        self._silu_multiply = compiled(elementwise.silu_multiply, threaded=threads.several)
-        self._sample = compiled(sampling.sample, threaded=threads.several)
+        self._launcher, self._arena = Launcher(cores or Cores(1)), Arena()
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        with self._threads.cores.busy():
-            self._threads.update(force=True)  # Numba keeps a count for each calling thread.
+        with self._launcher.cores.busy():
+            self._launcher.recount(force=True)  # Numba keeps a count for each calling thread.
             yield
+
+    def replaying(self, step: Callable[[Batch], Array]) -> Callable[[Batch], Array]:
+        return self._launcher.replaying(step)
 
     def array(self, values: torch.Tensor) -> Array:
         return values.float().numpy().copy()
@@ -142,36 +146,40 @@ class CpuBackend:
         return values
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
-        matrix = PackedMatrix(weight, bias, self._arena, self._threads)
+        matrix = PackedMatrix(weight, bias, self._arena, self._launcher)
         matrix.panels.put(0, weight)
         return matrix
 
     def mixture(self, experts: Experts, weights: ExpertWeights) -> PackedMixture:
-        return PackedMixture(experts, weights, self._arena, self._threads, self.silu_multiply)
+        return PackedMixture(experts, weights, self._arena, self._launcher, self.silu_multiply)
 
     def block_bytes(self, spec: ModelSpec, dtype: torch.dtype, block_size: int) -> int:
         padded = replace(spec.kv_geometry(dtype), head_size=vectors(spec.head_size) * LANES)
         return padded.token_bytes * vectors(block_size) * LANES
 
     def cache(self, spec: ModelSpec, dtype: torch.dtype, block_size: int, num_blocks: int) -> PagedCache:
-        return PagedCache(spec, dtype, block_size, num_blocks, self._threads)
+        return PagedCache(spec, dtype, block_size, num_blocks, self._launcher)
 
     def take_rows(self, x: Array, rows: Array) -> Array:
-        return x[rows]
+        return take_rows(self._launcher, x, rows)
+
+    def take_columns(self, x: Array, columns: Array) -> Array:
+        return take_columns(self._launcher, x, columns)
 
     def add_rms_norm(self, residual: Array, update: Array | None, weight: Array, epsilon: float) -> Array:
-        out = np.empty_like(residual)
-        self._add_rms_norm(
-            residual, np.zeros_like(residual) if update is None else update, weight, epsilon, out
-        )
+        out, update = self._launcher.empty(*residual.shape), _NO_ROWS if update is None else update
+        self._launcher.call(writer(elementwise.add_rms_norm), residual, update, weight, epsilon, out)
         return out
 
     def silu_multiply(self, gate_up: Array) -> Array:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        self._silu_multiply(gate_up, out)
+        out = self._launcher.empty(len(gate_up), gate_up.shape[1] // 2)
+        self._launcher.call(writer(elementwise.silu_multiply), gate_up, out)
         return out
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        out = np.empty(len(draws), np.int64)
-        self._sample(logits.numpy(), np.array(draws, np.float64).reshape(-1, len(Draw._fields)), out)
+        out, table = (
+            np.empty(len(draws), np.int64),
+            np.array(draws, np.float64).reshape(-1, len(Draw._fields)),
+        )
+        self._launcher.call(writer(sampling.sample), logits.numpy(), table, out)
         return list(out.tolist())

@@ -7,7 +7,6 @@ exactly and the groups in order, so a row's result is the same bits in any batch
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.elementwise import largest_size
 from kvengine.backends.cpu.emit import LANES, TILE_PANELS
@@ -28,14 +27,12 @@ from kvengine.backends.cpu.simd_codes import STRIDE, add_group, add_products, no
 _TILE_ROWS = 4
 _BAND_INPUTS = 128 * 1024
 _MIN_BAND_ROWS = 48
-# Fewer are rounded sooner than threads would start.
-_ROWS_FOR_THREADS = 16
 
 
-@helper
-def _round_rows(x: Any, rounded: Any, sums: Any, units: Any, group: int, first: int, end: int) -> None:
+def round_rows(x: Any, rounded: Any, sums: Any, units: Any, group: int, part: int, parts: int) -> None:
+    """Fills what `multiply` takes as `x`, `x_sums` and `units`."""
     inputs, depth = x.shape[1], rounded.shape[1]
-    for row in range(first, end):
+    for row in range(*share(len(x), part, parts)):
         values, own = at(address(x), row * inputs), at(address(rounded), row * depth)
         units[row] = max(largest_size(values, inputs), np.float32(1e-30)) / np.float32(32767)
         inverse = np.float32(1) / units[row]
@@ -44,10 +41,10 @@ def _round_rows(x: Any, rounded: Any, sums: Any, units: Any, group: int, first: 
         for i in range(inputs, depth):
             own[i] = 0
         for index in range(sums.shape[1]):
-            total, part = 0, at(own, index * group)
+            total, run = 0, at(own, index * group)
             for start in range(0, min(group, depth - index * group), 32):
                 for i in range(32):
-                    total += int(part[start + i])
+                    total += int(run[start + i])
             sums[row, index] = total
 
 
@@ -81,11 +78,11 @@ def _any_tile(rows: int, *args: Any) -> None:
         _tile(v, *args)
 
 
-@helper
-def _multiply_part(
+def multiply(
     x: Any, x_sums: Any, units: Any, codes: Any, scales: Any, group: int, bias: Any, starts: Any, out: Any,
     part: int, parts: int,
 ) -> None:  # fmt: skip
+    """As `matmul.multiply`."""
     depth, groups, width = x.shape[1], x_sums.shape[1], out.shape[1]
     matrices, panels, strides, step = codes.shape
     shape, size = (depth, group, groups, step, width), strides * step
@@ -113,18 +110,11 @@ def _multiply_part(
                     )  # fmt: skip
 
 
-def multiply(
-    x: Any, like: Any, codes: Any, scales: Any, group: int, bias: Any, starts: Any, out: Any, parts: int
-) -> None:
-    """As `matmul.multiply`. The inputs are rounded into an array of `like`'s type."""
-    rows = len(x)
-    rounded = np.empty((rows, codes.shape[2] * STRIDE), like.dtype)
-    sums, units = np.empty((rows, scales.shape[2]), np.float32), np.empty(rows, np.float32)
-    if rows < _ROWS_FOR_THREADS:
-        _round_rows(x, rounded, sums, units, group, *share(rows, 0, 1))
-    else:
-        for part in prange(parts):
-            first, end = share(rows, int(part), parts)
-            _round_rows(x, rounded, sums, units, group, first, end)
-    for part in prange(parts):
-        _multiply_part(rounded, sums, units, codes, scales, group, bias, starts, out, int(part), parts)
+def look_up(indices: Any, codes: Any, scales: Any, out: Any, part: int, parts: int) -> None:
+    """Only for int8 with a scale for each row, which is how embeddings are quantised."""
+    for row in range(*share(len(indices), part, parts)):
+        panel, lane = divmod(indices[row], LANES)
+        own = at(address(codes), panel * codes.shape[2] * codes.shape[3] + 2 * lane)
+        scale, zero = scales[0, panel, 0, 0, lane], scales[0, panel, 0, 1, lane]
+        for k in range(out.shape[1]):
+            out[row, k] = (np.float32(own[(k >> 1) * 2 * LANES + (k & 1)]) - zero) * scale

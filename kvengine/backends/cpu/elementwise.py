@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.emit import LANES
-from kvengine.backends.cpu.jit import helper
+from kvengine.backends.cpu.jit import helper, share
 from kvengine.backends.cpu.simd import (
     address,
     at,
@@ -97,13 +96,16 @@ def _add_row(total: Any, update: Any, width: int) -> None:
         total[i] += update[i]
 
 
-def add_rms_norm(residual: Any, update: Any, weight: Any, epsilon: float, out: Any) -> None:
-    """`residual += update; out = rms_norm(residual) * weight`."""
+def add_rms_norm(
+    residual: Any, update: Any, weight: Any, epsilon: float, out: Any, part: int, parts: int
+) -> None:
+    """`residual += update; out = rms_norm(residual) * weight`. `update` may be empty."""
     rows, width = residual.shape
-    for row in prange(rows):
-        start = np.int64(row) * width
+    for row in range(*share(rows, part, parts)):
+        start = row * width
         total = at(address(residual), start)
-        _add_row(total, at(address(update), start), width)
+        if update.size:
+            _add_row(total, at(address(update), start), width)
         rms_norm_row(total, address(weight), at(address(out), start), width, epsilon)
 
 
@@ -115,10 +117,23 @@ def _silu_multiply_row(gate: Any, up: Any, out: Any, width: int) -> None:
         store(at(out, i), gates / (splat(1.0) + exp(splat(0.0) - gates)) * load(at(up, i)))
 
 
-def silu_multiply(gate_up: Any, out: Any) -> None:
+def silu_multiply(gate_up: Any, out: Any, part: int, parts: int) -> None:
     """`out = silu(gate) * up`, where a row of `gate_up` is the gate and then up, each >= 16 wide."""
     rows, width = out.shape
-    for row in prange(rows):
-        start = np.int64(row) * width
+    for row in range(*share(rows, part, parts)):
+        start = row * width
         gate = at(address(gate_up), 2 * start)
         _silu_multiply_row(gate, at(gate, width), at(address(out), start), width)
+
+
+def take_rows(x: Any, rows: Any, out: Any, part: int, parts: int) -> None:
+    for row in range(*share(len(out), part, parts)):
+        source, target = x[rows[row]], out[row]
+        for i in range(len(target)):
+            target[i] = source[i]
+
+
+def take_columns(x: Any, columns: Any, out: Any, part: int, parts: int) -> None:
+    for row in range(*share(len(out), part, parts)):
+        for i in range(len(columns)):
+            out[row, i] = x[row, columns[i]]

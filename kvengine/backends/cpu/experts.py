@@ -7,11 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from kvengine.backends.cpu.jit import share
 
-def route(scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any, starts: Any) -> None:
+
+def route(
+    scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any, starts: Any, part: int, _: int
+) -> None:
     """Fills `weights` and `places`, `[token, choice]`, each pair's token and each expert's first pair."""
+    if part:  # The counts need all the rows.
+        return
     rows, chosen = weights.shape
     total = scores.shape[1]
+    for expert in range(total + 1):
+        starts[expert] = 0
     odds = np.empty(total, np.float64)
     for row in range(rows):
         peak, everyone, taken = scores[row, 0], 0.0, 0.0
@@ -40,9 +48,11 @@ def route(scores: Any, renormalise: bool, weights: Any, places: Any, tokens: Any
             tokens[places[row, choice]] = row
 
 
-def combine(results: Any, weights: Any, places: Any, out: Any) -> None:
-    for row in range(len(out)):
+def combine(results: Any, weights: Any, places: Any, out: Any, part: int, parts: int) -> None:
+    for row in range(*share(len(out), part, parts)):
         total = out[row]
+        for i in range(len(total)):
+            total[i] = 0
         for choice in range(weights.shape[1]):
             result, weight = results[places[row, choice]], weights[row, choice]
             for i in range(len(total)):

@@ -17,20 +17,21 @@ _SOURCE_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 
 def helper(function: Function) -> Function:
-    """Compiles a function that only kernels call."""
+    """Compiles a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(Function, njit(**options)(function))
 
 
 @cache
-def compiled(kernel: Function, *, threaded: bool, variant: object = "") -> Function:
+def compiled(kernel: Function, *, threaded: bool = False, variant: object = "", **constants: Any) -> Function:
     """A kernel as machine code, kept on disk. `prange` loops use threads only if `threaded`.
 
     `variant` names the argument types where they can differ. Each gets cache files of its own,
     because processes that add different types to one Numba cache at once can corrupt it.
+    It must name the `constants` too, which replace the kernel's globals.
     """
-    copy = FunctionType(kernel.__code__, kernel.__globals__)
-    types = str(variant).removeprefix("torch.")
+    copy = FunctionType(kernel.__code__, kernel.__globals__ | constants)
+    types = str(variant).replace("torch.", "")
     copy.__qualname__ = f"{kernel.__name__}_{types}_{int(threaded)}_{_SOURCE_DIGEST}"
     return cast(Function, njit(cache=True, nogil=True, parallel=threaded, error_model="numpy")(copy))
 

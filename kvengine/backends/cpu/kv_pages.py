@@ -11,11 +11,10 @@ keys are `[dim, 16 tokens]` and values `[dim // 16, token, 16 dims]`. A *cell* i
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.elementwise import largest_size, rms_norm_row
 from kvengine.backends.cpu.emit import LANES
-from kvengine.backends.cpu.jit import helper
+from kvengine.backends.cpu.jit import helper, share
 from kvengine.backends.cpu.simd import address, at, store_rounded
 
 
@@ -29,10 +28,22 @@ def value_index(token: int, dim: int, slots: Any) -> Any:
     return ((dim >> 4) * LANES + token) * LANES + slots[dim & 15]
 
 
-def rotary_angles(positions: Any, frequencies: Any, scale: float, out: Any) -> None:
+def locate(
+    positions: Any, blocks: Any, tables: Any, block_size: int, cells: Any, pages: Any, part: int, parts: int
+) -> None:
+    """Fills each token's cell, and each sequence's pages."""
+    per_block = -(-block_size // LANES)
+    for token in range(*share(len(cells), part, parts)):
+        cells[token] = blocks[token] * per_block * LANES + positions[token] % block_size
+    for row in range(*share(len(pages), part, parts)):
+        for page in range(pages.shape[1]):
+            pages[row, page] = tables[row, page // per_block] * per_block + page % per_block
+
+
+def rotary_angles(positions: Any, frequencies: Any, scale: float, out: Any, part: int, parts: int) -> None:
     """`out[token]` is the cosines and then the sines, of angles rounded as transformers does."""
     half = len(frequencies)
-    for token in range(len(positions)):
+    for token in range(*share(len(positions), part, parts)):
         for i in range(half):
             angle = np.float64(np.float32(positions[token]) * frequencies[i])
             out[token, i] = np.cos(angle) * scale
@@ -103,12 +114,14 @@ def rotate_and_store(
     scales: Any,
     peak: float,
     queries: Any,
+    part: int,
+    parts: int,
 ) -> None:
     """Stores keys and values in `kv`, and fills `queries[kv head, token, group, dim]`.
 
     `norms` is empty, or the weights of a norm on each query head and on each key head.
     """
-    for token in prange(len(qkv)):
+    for token in range(*share(len(qkv), part, parts)):
         _rotate_and_store_token(
-            int(token), qkv, angles, norms, epsilon, cells[token], slots, kv, scales, peak, queries
+            token, qkv, angles, norms, epsilon, cells[token], slots, kv, scales, peak, queries
         )

@@ -7,7 +7,6 @@ bits whatever rows share its tile, and whichever thread computes it.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.emit import LANES, TILE_PANELS
 from kvengine.backends.cpu.jit import helper, share
@@ -87,8 +86,8 @@ def _multiply_panels(x: Any, packed: Any, bias: Any, out: Any, first: int, end: 
                 multiply_tile(end_row - row, initial, inputs, depth, panels, outs, width, ahead, pace)
 
 
-@helper
-def _multiply_part(x: Any, packed: Any, bias: Any, starts: Any, out: Any, part: int, parts: int) -> None:
+def multiply(x: Any, packed: Any, bias: Any, starts: Any, out: Any, part: int, parts: int) -> None:
+    """`out = x @ weights.T + bias`, where the rows from `starts[i]` take matrix i. Idle ones are not read."""
     first, end = share(packed.shape[1], part, parts)
     for matrix in range(len(packed)):
         start, stop = starts[matrix], starts[matrix + 1]
@@ -96,17 +95,11 @@ def _multiply_part(x: Any, packed: Any, bias: Any, starts: Any, out: Any, part: 
             _multiply_panels(x[start:stop], packed[matrix], bias, out[start:stop], first, end)
 
 
-def multiply(x: Any, packed: Any, bias: Any, starts: Any, out: Any, parts: int) -> None:
-    """`out = x @ weights.T + bias`, where the rows from `starts[i]` take matrix i. Idle ones are not read."""
-    for part in prange(parts):
-        _multiply_part(x, packed, bias, starts, out, int(part), parts)
-
-
-def look_up(indices: Any, packed: Any, out: Any) -> None:
+def look_up(indices: Any, packed: Any, out: Any, part: int, parts: int) -> None:
     """Copies rows of the unpacked matrix, so that tied embeddings are stored once."""
     depth = packed.shape[1]
     lanes = np.empty(LANES, np.float32)
-    for row in range(len(indices)):
+    for row in range(*share(len(indices), part, parts)):
         panel, lane = divmod(indices[row], LANES)
         for k in range(depth):
             store(address(lanes), load(at(address(packed), (panel * depth + k) * LANES)))

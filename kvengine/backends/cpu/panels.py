@@ -5,18 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from kvengine.backends.cpu import coded_matmul, matmul
+from kvengine.backends.cpu.calls import writer
 from kvengine.backends.cpu.emit import LANES
-from kvengine.backends.cpu.jit import compiled
+from kvengine.backends.cpu.launcher import Array, Launcher
 from kvengine.backends.cpu.memory import Arena, lane_slots, vectors
 from kvengine.backends.cpu.simd_codes import STRIDE
-from kvengine.backends.cpu.threads import Threads
 from kvengine.quantised import LONGEST_GROUP, RUN, Quantised, Weight, scale_dtype, with_rows
-
-Array = NDArray[Any]
 
 _PIECE_PANELS = 64  # They stay in the cache.
 
@@ -24,11 +21,11 @@ _PIECE_PANELS = 64  # They stay in the cache.
 class FloatPanels:
     """`[matrix, panel, input, lane]`."""
 
-    def __init__(self, count: int, like: torch.Tensor, arena: Arena, threads: Threads) -> None:
-        self._dtype, self._threads = like.dtype, threads
+    def __init__(self, count: int, like: torch.Tensor, arena: Arena, launcher: Launcher) -> None:
+        self._dtype, self._launcher = like.dtype, launcher
         self._packed = arena.zeros((count, vectors(len(like)), like.shape[1], LANES), like.dtype)
-        self._multiply = compiled(matmul.multiply, threaded=threads.several, variant=like.dtype)
-        self._look_up = compiled(matmul.look_up, threaded=False, variant=like.dtype)
+        self._multiply = writer(matmul.multiply, like.dtype)
+        self._look_up = writer(matmul.look_up, like.dtype)
 
     def put(self, index: int, weight: Any) -> None:
         target = torch.from_numpy(self._packed[index]).view(self._dtype)
@@ -39,11 +36,11 @@ class FloatPanels:
             target[first : first + _PIECE_PANELS] = piece.transpose(1, 2)
 
     def multiply(self, x: Array, bias: Array, starts: Array, out: Array) -> None:
-        self._multiply(x, self._packed, bias, starts, out, self._threads.update())
+        self._launcher.call(self._multiply, x, self._packed, bias, starts, out)
 
     def look_up(self, indices: Array) -> Array:
-        out = np.empty((len(indices), self._packed.shape[2]), np.float32)
-        self._look_up(indices, self._packed[0], out)
+        out = self._launcher.empty(len(indices), self._packed.shape[2])
+        self._launcher.call(self._look_up, indices, self._packed[0], out)
         return out
 
 
@@ -55,8 +52,8 @@ class CodedPanels:
     - int4: `[lane, input in the pair]`, each a word with the four pairs' codes from its lowest bits up.
     """
 
-    def __init__(self, count: int, like: Quantised, arena: Arena, threads: Threads) -> None:
-        (outputs, self._inputs), self._kind, self._threads = like.shape, like.kind, threads
+    def __init__(self, count: int, like: Quantised, arena: Arena, launcher: Launcher) -> None:
+        (outputs, self._inputs), self._kind, self._launcher = like.shape, like.kind, launcher
         # A longer one's sum could overflow.
         self._group = (
             LONGEST_GROUP
@@ -67,8 +64,9 @@ class CodedPanels:
         panels, depth = (count, vectors(outputs)), self._inputs + -self._inputs % RUN
         self._codes = arena.zeros((*panels, depth // STRIDE, step), dtype)
         self._scales = arena.zeros((*panels, -(-depth // self._group), 2, LANES), scale_dtype(like.kind))
-        self._like = np.empty(0, np.float32 if like.kind == "fp8" else np.int16)
-        self._multiply = compiled(coded_matmul.multiply, threaded=threads.several, variant=like.kind)
+        self._rounded_type = np.float32 if like.kind == "fp8" else np.int16
+        self._round = writer(coded_matmul.round_rows, self._rounded_type.__name__)
+        self._multiply = writer(coded_matmul.multiply, like.kind)
 
     def put(self, index: int, weight: Any) -> None:
         panels, strides, _ = self._codes[index].shape
@@ -86,23 +84,22 @@ class CodedPanels:
             self._codes[index, first : first + _PIECE_PANELS] = piece.numpy()
 
     def multiply(self, x: Array, bias: Array, starts: Array, out: Array) -> None:
-        self._multiply(
-            x, self._like, self._codes, self._scales, self._group, bias, starts, out, self._threads.update()
-        )
+        empty, call = self._launcher.empty, self._launcher.call
+        rounded = empty(len(x), self._codes.shape[2] * STRIDE, dtype=self._rounded_type)
+        inputs = rounded, empty(len(x), self._scales.shape[2]), empty(len(x))
+        call(self._round, x, *inputs, self._group)
+        call(self._multiply, *inputs, self._codes, self._scales, self._group, bias, starts, out)
 
     def look_up(self, indices: Array) -> Array:
-        """Only for int8 with a scale for each row, which is how embeddings are quantised."""
-        panel, lane = np.divmod(indices, LANES)
-        codes = self._codes[0].reshape(self._codes.shape[1], -1, LANES, 2)[panel, :, lane]
-        scale, zero = self._scales[0, panel, 0, :, lane].T[:, :, None]
-        rows: Array = (codes.reshape(len(indices), -1)[:, : self._inputs] - zero) * scale
-        return rows
+        out = self._launcher.empty(len(indices), self._inputs)
+        self._launcher.call(writer(coded_matmul.look_up), indices, self._codes, self._scales, out)
+        return out
 
 
 Panels = FloatPanels | CodedPanels
 
 
-def panels_for(count: int, like: Weight, arena: Arena, threads: Threads) -> Panels:
+def panels_for(count: int, like: Weight, arena: Arena, launcher: Launcher) -> Panels:
     if isinstance(like, Quantised):
-        return CodedPanels(count, like, arena, threads)
-    return FloatPanels(count, like, arena, threads)
+        return CodedPanels(count, like, arena, launcher)
+    return FloatPanels(count, like, arena, launcher)

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from kvengine.backends.cpu.elementwise import exponentiate
 from kvengine.backends.cpu.emit import LANES
-from kvengine.backends.cpu.jit import helper
+from kvengine.backends.cpu.jit import helper, share
 from kvengine.backends.cpu.simd import address, at, lane_sum, load, splat, where_at_least
 
 _BITS_OF_ONE = 0x3F800000
@@ -69,9 +68,9 @@ def _draw(logits: Any, temperature: float, top_k: float, top_p: float, min_p: fl
     return 0  # Only logits that hold no finite number get here.
 
 
-def sample(logits: Any, draws: Any, out: Any) -> None:
+def sample(logits: Any, draws: Any, out: Any, part: int, parts: int) -> None:
     """A row of `draws` is a `Draw`'s fields."""
-    for row in prange(len(logits)):
+    for row in range(*share(len(logits), part, parts)):
         if draws[row, 0] == 0:
             out[row] = _most_likely(logits[row])
         else:

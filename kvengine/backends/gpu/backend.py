@@ -88,6 +88,9 @@ class TritonBackend:
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
+
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
         out, padded = torch.empty_like(residual, dtype=self.dtype), next_power_of_2(width)
