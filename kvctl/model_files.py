@@ -59,25 +59,24 @@ def locate_draft(settings: Settings, target: Path) -> Path | None:
         return None
     draft = Settings.model_construct(model=settings.speculative, load_format=settings.load_format)
     try:
-        theirs, ours = _vocabulary(locate_model(draft, weights=False)), _vocabulary(target)
-        if ours and theirs != ours:
+        (theirs, their_added), (ours, added) = map(_vocabulary, (locate_model(draft, weights=False), target))
+        if ours and not {index for _, index in theirs ^ ours} <= their_added | added:
             raise StartupError(
                 f"{draft.model} has another vocabulary than {settings.model}: "
-                f"{len(theirs.items() & ours.items()):,} of {len(ours):,} tokens have the same id"
+                f"{len(theirs & ours):,} of {len(ours):,} tokens have the same id"
             )
         return locate_model(draft)
     except StartupError as error:
         raise StartupError(f"--speculative takes ngram, none or a draft model: {error}") from None
 
 
-def _vocabulary(folder: Path) -> dict[str, int]:
-    """Without the tokens that fine-tuning adds. Empty if it has no tokenizer."""
+def _vocabulary(folder: Path) -> tuple[set[tuple[str, int]], set[int]]:
+    """Each token with its id, and the ids that fine-tuning added. Both are empty if it has no tokenizer."""
     with explained(f"cannot read {(path := folder / 'tokenizer.json')}"):
         if not path.exists():
-            return {}
+            return set(), set()
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        added = tokenizer.get_added_tokens_decoder()
-        return {token: index for token, index in tokenizer.get_vocab().items() if index not in added}
+        return set(tokenizer.get_vocab().items()), set(tokenizer.get_added_tokens_decoder())
 
 
 def _has_any(folder: Path, patterns: Iterable[str]) -> bool:

@@ -29,7 +29,9 @@ class Quantised:
     codes: Tensor  # [output, column], a byte each
     scales: Tensor  # [output, group], in `scale_dtype`
     zeros: Tensor
-    columns: Tensor | None = None  # The input that each column multiplies, if not its own.
+    columns: Tensor | None = (
+        None  # The input that each column multiplies, if not its own; see `take_columns`.
+    )
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -98,8 +100,7 @@ def in_groups(kind: Kind, codes: Tensor, scales: Tensor, zeros: Tensor, groups: 
     padding_before = (sizes - counts).cumsum(0) - (sizes - counts)
     places = torch.arange(len(order), device=order.device) + padding_before[numbers[order]]
     owners = used.repeat_interleave(sizes)
-    # A code that equals its zero is a weight of nothing, whichever input it multiplies.
-    sorted_codes, columns = zeros[:, owners].to(torch.uint8), torch.zeros_like(owners)
+    sorted_codes, columns = codes.new_zeros(len(codes), len(owners)), torch.full_like(owners, len(groups))
     sorted_codes[:, places], columns[places] = codes[:, order], order
     return Quantised(
         kind, group, sorted_codes, scales[:, owners[::group]], zeros[:, owners[::group]], columns

@@ -218,7 +218,7 @@ class Scheduler:
             decision.plan = speculator.extend(decision.plan, chosen, streams)
 
     def _worth_guessing(self, speculator: Speculator, streams: list[Sequence]) -> dict[Sequence, Offer]:
-        """Guesses never cause a preemption, and a step has no more rows of logits than a full batch."""
+        """Guesses take only spare blocks, and a step has no more rows of logits than a full batch."""
         limits, room = self.limits, {}
         spare = max(0, self._admission_budget) // max(1, len(streams))
         for one in streams:

@@ -76,7 +76,8 @@ class Backend(Protocol[Array]):
 
     def take_rows(self, x: Array, rows: Array) -> Array: ...
 
-    def take_columns(self, x: Array, columns: Array) -> Array: ...
+    def take_columns(self, x: Array, columns: Array) -> Array:
+        """The one after the last is all zeros."""
 
     def add_rms_norm(self, residual: Array, update: Array | None, weight: Array, epsilon: float) -> Array:
         """Adds `update` to `residual` in place, and returns the normalised sum."""

@@ -169,7 +169,7 @@ class TorchBackend:
         return x[rows]
 
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
-        return x[:, columns]
+        return functional.pad(x, (0, 1))[:, columns]
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         if update is not None:

@@ -11,7 +11,7 @@ import torch
 from kvengine.backends.base import Array, Backend, Cache, Matrix
 from kvengine.group import Group
 from kvengine.models.architectures import MLP, QKV
-from kvengine.models.matrices import in_order, matrix_of
+from kvengine.models.matrices import alike, matrix_of
 from kvengine.models.spec import ModelSpec
 from kvengine.models.tensors import EMBEDDING, HEAD
 from kvengine.models.token_matrix import TokenMatrix
@@ -44,9 +44,7 @@ class Layer(Generic[Array]):
         if experts := spec.experts_in(index):
             each = map(experts.names, range(experts.total))
             router = matrix(experts.router)
-            mixture = ops.mixture(
-                experts, ((in_order(weight(gate, up)), in_order(weight(down))) for gate, up, down in each)
-            )
+            mixture = ops.mixture(experts, alike((weight(gate, up), weight(down)) for gate, up, down in each))
             self.mlp = lambda x: mixture.mix(x, router.multiply(x))
         else:
             gate_up, down = matrix(*MLP[:2]), matrix(MLP[2], is_term=True)

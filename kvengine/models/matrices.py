@@ -4,7 +4,7 @@ from typing import Generic
 
 import torch
 
-from kvengine.backends.base import Array, Backend, Matrix
+from kvengine.backends.base import Array, Backend, ExpertWeights, Matrix
 from kvengine.quantised import Quantised, Weight
 from kvrelay.errors import StartupError
 
@@ -29,11 +29,17 @@ def matrix_of(ops: Backend[Array], weight: Weight, bias: torch.Tensor | None) ->
     return matrix
 
 
-def in_order(expert: Weight) -> Weight:
-    """Experts share their inputs, so they cannot each have an order."""
-    if isinstance(expert, Quantised) and expert.columns is not None:
-        raise StartupError(
-            "quantised experts are not supported with activation order (desc_act), nor at a "
-            "--tensor-parallel-size that cuts their groups"
-        )
-    return expert
+def alike(experts: ExpertWeights) -> ExpertWeights:
+    """A layer's experts share their inputs and their kernel, so none can have its own order or format."""
+    forms = set()
+    for matrices in experts:
+        coded = [one if isinstance(one, Quantised) else None for one in matrices]
+        if any(one and one.columns is not None for one in coded):
+            raise StartupError(
+                "quantised experts are not supported with activation order (desc_act), nor at a "
+                "--tensor-parallel-size that cuts their groups"
+            )
+        forms.add(tuple(one and one.kind for one in coded))
+        if len(forms) > 1:
+            raise StartupError("only some of a layer's experts are quantised, which is not supported")
+        yield matrices

@@ -14,6 +14,7 @@ class Format(NamedTuple):
     kind: Literal["int4", "int8", "fp8"]
     group: int = 0  # Inputs to a scale; 0 is all of them.
     block_rows: int = 1  # Outputs to a scale, unless the matrix has just one.
+    promised: tuple[str, ...] = ()  # Tensors that the layout could do without, but this config cannot.
 
 
 def format_of(config: Config | None) -> Format | None:
@@ -54,6 +55,7 @@ def _gptq(config: Config) -> Format:
         _one_of("checkpoint_format", layout, "gptq", "gptq_v2"),
         _integers(config.get("bits")),
         max(0, config.get("group_size", 128)),
+        promised=("g_idx",) * bool(config.get("desc_act")),
     )
 
 
@@ -75,9 +77,10 @@ def _compressed_tensors(config: Config) -> Format:
         is_float = scheme.get("type") == "float"
         bits = _one_of("num_bits", scheme.get("num_bits"), *((4, 8) if is_packed and not is_float else (8,)))
         rows, columns = scheme.get("block_structure") or (1, max(0, scheme.get("group_size") or 0))
-        found.add(
-            Format("packed" if is_packed else "scaled", "fp8" if is_float else _integers(bits), columns, rows)
-        )
+        promised = ("weight_zero_point",) * (scheme.get("symmetric") is False)
+        promised += ("weight_g_idx",) * (scheme.get("actorder") in (True, "group", "dynamic"))
+        kind: Any = "fp8" if is_float else _integers(bits)
+        found.add(Format("packed" if is_packed else "scaled", kind, columns, rows, promised))
     if len(found) != 1:
         raise ValueError(f"{len(found)} schemes for its weights, only one")
     return found.pop()

@@ -27,7 +27,11 @@ def unpack(
 ) -> Unpacked:
     """`names` are those of the module's tensors. Raises `ValueError` if they do not fit `shape`."""
     (outputs, inputs), bits = shape, BITS[form.kind]
-    scales, zeros = load(next(name for name in SCALE_NAMES if name in names)).float(), None
+    if missing := [name for name in form.promised if name not in names]:
+        raise ValueError(f"it has no {missing[0]}, which the config calls for")
+    if not (scales := load(next(name for name in SCALE_NAMES if name in names))).is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype}, not floats")
+    scales, zeros = scales.float(), None
 
     def split(words: Tensor, length: int) -> Tensor:
         """Along the last axis, lowest bits first."""
@@ -45,8 +49,10 @@ def unpack(
         )
         scales = scales.T
     elif form.layout in ("gptq", "gptq_v2"):
-        codes, zeros, scales = split(load("qweight").T, inputs), split(load("qzeros"), outputs).T, scales.T
-        zeros = (zeros + (form.layout == "gptq")) & (2**bits - 1)  # The first version stores one less.
+        # The first version takes one from each zero, a word at a time, so a zero of 0 borrows from the next.
+        ones = (2**32 - 1) // (2**bits - 1) * (form.layout == "gptq")
+        codes, zeros = split(load("qweight").T, inputs), split(load("qzeros") + ones, outputs).T
+        scales = scales.T
     elif form.layout == "packed":
         codes = split(load("weight_packed"), inputs)
         if "weight_zero_point" in names:

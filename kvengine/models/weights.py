@@ -45,6 +45,10 @@ class Weights(ABC):
     def read(self, name: str) -> torch.Tensor: ...
 
     @abstractmethod
+    def _whole(self, name: str) -> torch.Tensor:
+        """All the ranks' parts."""
+
+    @abstractmethod
     def fingerprint(self, group: Group) -> str:
         """Identifies the values that all the ranks have read, whatever their number."""
 
@@ -59,8 +63,15 @@ class Weights(ABC):
         return bytes_per_weight(kind, RUN * (kind == "int4")) if kind else self.dtype.itemsize
 
     def _matrix(self, name: str) -> Weight:
-        kind = self._rounded_to(name)
-        return quantise(self.read(name).to(self._device), kind) if kind else self.read(name)
+        own, kind, layout = self.read(name), self._rounded_to(name), self._layouts[name]
+        if not kind:
+            return own
+        if own.shape[1] == layout.shape[1]:
+            return quantise(own.to(self._device), kind)
+        # Whole rows are rounded, so that every width has the same weights.
+        whole, span = quantise(self._whole(name).to(self._device), kind), layout.span(self._rank)
+        columns = torch.arange(span.start, span.stop, device=self._device)
+        return in_groups(kind, whole.codes[:, columns], whole.scales, whole.zeros, columns // whole.group)
 
     def _rounded_to(self, name: str) -> Kind | None:
         """Logits, the choice of experts, and the first and last MLPs' outputs suffer most from rounding."""
@@ -107,6 +118,9 @@ class Checkpoint(Weights):
     def bytes_per_value(self, name: str) -> float:
         form = self._form_of(name)
         return bytes_per_weight(form.kind, form.group) if form else super().bytes_per_value(name)
+
+    def _whole(self, name: str) -> torch.Tensor:
+        return self._floats(name).to(self._cast)
 
     def _form_of(self, name: str) -> Format | None:
         """A quantised checkpoint leaves some matrices as they were."""
@@ -173,15 +187,17 @@ class DummyWeights(Weights):
         self.dtype = dtype
 
     def read(self, name: str) -> torch.Tensor:
+        whole, span = self._whole(name), (layout := self._layouts[name]).span(self._rank)
+        return whole if self._rank.width == 1 else whole.narrow_copy(layout.axis, span.start, len(span))
+
+    def _whole(self, name: str) -> torch.Tensor:
         layout = self._layouts[name]
         if name.endswith("norm.weight"):
             return torch.ones(layout.shape, dtype=self.dtype)
         bound = (3 / layout.shape[-1]) ** 0.5  # Keeps the variance of activations level.
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         whole = torch.empty(layout.shape, dtype=self.dtype, device=self._device)
-        whole.uniform_(-bound, bound, generator=generator)
-        span = layout.span(self._rank)
-        return whole if self._rank.width == 1 else whole.narrow_copy(layout.axis, span.start, len(span))
+        return whole.uniform_(-bound, bound, generator=generator)
 
     def fingerprint(self, group: Group) -> str:
         return f"dummy on {self._device.type}"  # Each kind of device has its own generator.

@@ -1,5 +1,7 @@
 """Quantised weights and KV on the CPU back end, and the checkpoints that hold such weights."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,14 +10,16 @@ from safetensors.torch import load_file, save_file
 from kvctl.model_files import locate_model
 from kvengine.backends.cpu.backend import CpuBackend
 from kvengine.backends.oracle import to_rows
+from kvengine.models.matrices import alike
 from kvengine.models.quantised_formats import format_of
 from kvengine.models.spec import KV_DTYPES
+from kvengine.models.unpacking import unpack
 from kvengine.quantised import quantise
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 from tests.support.kv import run_in_chunks
 from tests.support.models import ARCHITECTURES, coded, engine_for, random_prompt, save_tiny_model
-from tests.support.published import FORMATS, SHAPE, compressed, save_published
+from tests.support.published import FORMATS, SHAPE, compressed, save_published, words
 from tests.support.ranks import engines_for, on_each
 
 PROMPTS = [random_prompt(50), random_prompt(17)]
@@ -104,6 +108,44 @@ def test_a_published_checkpoint_gives_the_logits_of_its_weights_at_any_width(ori
     assert narrow[0].kv_id == wide[0].kv_id
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_weights_are_rounded_alike_at_any_width(tiny, kind):
+    narrow, wide = (
+        on_each(logits_of, engines_for(tiny, width, kv_cache_dtype="float32", quantization=kind))[0]
+        for width in (1, 2)
+    )
+    np.testing.assert_allclose(wide, narrow, atol=0.003, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("promise", "name"),
+    [({"symmetric": False}, "weight_zero_point"), ({"actorder": "group"}, "weight_g_idx")],
+)
+def test_a_tensor_that_the_config_calls_for_must_be_there(original, tmp_path, promise, name):
+    path = save_published(original, tmp_path, "w8a8")[0] / "config.json"
+    config = {"quantization_config": compressed("int", type="int", num_bits=8, **promise)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    with pytest.raises(StartupError, match=f"it has no {name}"):
+        engine_for(path.parent)
+
+
+def test_a_gptq_zero_of_nothing_leaves_its_neighbour_as_it_was():
+    zeros = torch.tensor([[3, 0, 9, 0, 0, 15, 8, 0]])
+    tensors = {
+        "qweight": torch.zeros(4, 8, dtype=torch.int32),
+        "qzeros": words(zeros, 4) - 0x11111111,
+        "scales": torch.ones(1, 8),
+    }
+    form = format_of({"quant_method": "gptq", "bits": 4, "group_size": 32})
+    assert unpack(form, (8, 32), tensors, tensors.get).zeros.tolist() == zeros.T.tolist()
+
+
+def test_experts_that_are_not_quantised_alike_are_refused():
+    weight = torch.randn(16, 32)
+    with pytest.raises(StartupError, match="only some of a layer's experts"):
+        list(alike([(weight, quantise(weight, "int8")), (weight, weight)]))
+
+
 def test_a_quantised_checkpoint_is_not_quantised_again(original, tmp_path):
     settings = Settings(model=str(save_published(original, tmp_path, "awq")[0]), quantization="int8")
     with pytest.raises(StartupError, match="already quantised, to int4; leave --quantization out"):
@@ -127,6 +169,7 @@ def test_published_experts_load_unless_their_columns_are_out_of_order(tmp_path):
     [
         ("qweight", lambda one: one[:-1], r"q_proj.weight .* 15 words of torch.int32 are not 128 codes"),
         ("scales", lambda one: one[:1], r"shape \(128, 1\); the config says \(128, 2\)"),
+        ("scales", lambda one: one.to(torch.uint8), "its scales are torch.uint8, not floats"),
         ("g_idx", lambda one: one + 1, "g_idx does not put 128 inputs in 2 groups"),
         ("g_idx", lambda one: one.flip(0), "q_proj.weight with .* not quantised alike"),
         ("qzeros", lambda one: one ^ 1, None),

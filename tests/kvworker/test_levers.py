@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from tokenizers import Tokenizer
 
 from kvctl.model_files import locate_draft
 from kvrelay.errors import StartupError
@@ -118,6 +119,10 @@ def test_a_draft_model_needs_the_same_tokens_but_not_the_same_padding(tiny, tmp_
     other = save_tiny_model(tmp_path, vocab_size=300)
     settings = Settings(model=str(tiny), speculative=str(other))
     assert locate_draft(settings, tiny) == other
+    tuned = Tokenizer.from_file(str(other / "tokenizer.json"))
+    tuned.add_special_tokens(["a", "<|new|>"])
+    tuned.save(str(other / "tokenizer.json"))
+    assert locate_draft(settings, tiny) == other
     sentencepiece().save(str(other / "tokenizer.json"))
-    with pytest.raises(StartupError, match=f"{other} has another vocabulary than {tiny}: 0 of 256 tokens"):
+    with pytest.raises(StartupError, match=f"{other} has another vocabulary than {tiny}: 0 of 2.. tokens"):
         locate_draft(settings, tiny)

@@ -60,6 +60,7 @@ class PagedCache:
             self._cells, self._pages,
         )  # fmt: skip
         block, page = np.divmod(np.arange(self._pages.shape[1] + 1), self._pages_per_block)
+        # It stays until the next recording, which replaces the one that reads it.
         self._page_starts = block * self._block_size + page * LANES
 
     def rotate_and_store(self, layer: int, qkv: Array, head_norms: Array | None) -> Array:

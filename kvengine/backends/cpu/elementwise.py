@@ -136,4 +136,4 @@ def take_rows(x: Any, rows: Any, out: Any, part: int, parts: int) -> None:
 def take_columns(x: Any, columns: Any, out: Any, part: int, parts: int) -> None:
     for row in range(*share(len(out), part, parts)):
         for i in range(len(columns)):
-            out[row, i] = x[row, columns[i]]
+            out[row, i] = x[row, columns[i]] if columns[i] < x.shape[1] else 0

@@ -89,7 +89,7 @@ class TritonBackend:
         return x.index_select(0, rows)
 
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
-        return x.index_select(1, columns)
+        return functional.pad(x, (0, 1)).index_select(1, columns)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = residual.shape
