@@ -12,10 +12,10 @@ from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # With AVX-512 a vector is one of 32 registers. Elsewhere it takes several, of fewer.
-IS_WIDE = "+avx512bw" in (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)
+IS_WIDE = "+avx512bw" in _FEATURES
+HAS_VNNI = "+avx512vnni" in _FEATURES
 TILE_PANELS = 4 if IS_WIDE else 1
 
 F32, I32 = ir.FloatType(), ir.IntType(32)

@@ -12,11 +12,13 @@ from numba.core import cgutils
 
 from kvengine.backends.cpu.emit import (
     FLOATS,
+    HAS_VNNI,
     I32,
     INTS,
     LANES,
     TILE_PANELS,
     broadcast,
+    call,
     each,
     fused,
     instruction,
@@ -41,10 +43,15 @@ def _pair_of_codes(builder: Any, is_4_bit: bool, codes: Any, pair: int) -> Any:
     return builder.zext(load_as(builder, first, ir.VectorType(ir.IntType(8), 2 * LANES)), _PAIRS)
 
 
-def _sums_of_pairs(builder: Any, left: Any, right: Any) -> Any:
-    """LLVM knows this pattern as one instruction."""
+def _add_pairs(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """Adds the products of each lane's pair."""
+    if HAS_VNNI:  # No sum saturates, but LLVM would split the plain form into two instructions.
+        words = (builder.bitcast(one, INTS) for one in (left, right))
+        return call(builder, "llvm.x86.avx512.vpdpwssds.512", INTS, total, *words)
+    # LLVM knows this pattern as one instruction.
     products = builder.mul(builder.sext(left, _WIDE_PAIRS), builder.sext(right, _WIDE_PAIRS))
-    return builder.add(*(shuffle(builder, products, products, [*range(i, 2 * LANES, 2)]) for i in (0, 1)))
+    halves = (shuffle(builder, products, products, [*range(i, 2 * LANES, 2)]) for i in (0, 1))
+    return builder.add(total, builder.add(*halves))
 
 
 @instruction(lambda like: like)
@@ -73,10 +80,8 @@ def add_products(
                 if is_float:
                     totals[index] = fused(builder, value, vector, totals[index])
                 else:
-                    new = _sums_of_pairs(builder, builder.bitcast(value, _PAIRS), vector)
-                    totals[index] = builder.bitcast(
-                        builder.add(builder.bitcast(totals[index], INTS), new), FLOATS
-                    )
+                    total, pairs = builder.bitcast(totals[index], INTS), builder.bitcast(value, _PAIRS)
+                    totals[index] = builder.bitcast(_add_pairs(builder, total, pairs, vector), FLOATS)
     return cgutils.pack_array(builder, totals)
 
 
