@@ -37,7 +37,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
             raise StartupError(f"--context {context} is beyond the shape's {spec.max_positions} positions")
         bandwidth, rate = _device_limits(hardware, share, dtype)
         engine = build_engine(settings, folder, share)
-    weights = DummyWeights(spec, dtype, Destination(quantization=settings.quantization))
+    weights = DummyWeights(spec, dtype, Destination(quantization=settings.rounding))
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
     yield Figure("matrix rate", f"{rate / 1e9:,.0f} GFLOP/s", "", rate)
 

@@ -16,20 +16,18 @@ from kvengine.hardware import Share
 from kvengine.plan import Chunk
 from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError, explained
-from kvrelay.files import read_text
 from kvrelay.settings import Settings
 
 WINDOW = 512
 
 
-def measure(settings: Settings, share: Share, folder: Path, text: Path, windows: int) -> Iterator[Figure]:
-    words = read_text(text).replace("\r\n", "\n")
+def measure(settings: Settings, share: Share, folder: Path, words: str, windows: int) -> Iterator[Figure]:
     with explained(f"cannot read {folder / 'tokenizer.json'}"):
         tokens = (
             Tokenizer.from_file(str(folder / "tokenizer.json")).encode(words, add_special_tokens=False).ids
         )
     if not (windows := min(windows, len(tokens) // WINDOW)):
-        raise StartupError(f"{text} has {len(tokens)} tokens; the least is {WINDOW}")
+        raise StartupError(f"the text has {len(tokens)} tokens; the least is {WINDOW}")
     half, blocks = WINDOW // 2, list(range(blocks_for(WINDOW, settings.block_size)))
     sizes = {"num_kv_blocks": len(blocks), "max_model_len": WINDOW, "max_num_batched_tokens": half}
     engine = build_engine(settings.model_copy(update=sizes | {"max_num_seqs": half}), folder, share)

@@ -24,7 +24,7 @@ def read_prompts(path: Path, most: int) -> list[str]:
     prompts = []
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         if line := line.strip():
-            with explained(f"{path}, line {number}, has no first of its turns"):
+            with explained(f'{path}, line {number}, is not like {{"turns": ["a prompt"]}}'):
                 prompts.append(str(json.loads(line)["turns"][0]) if path.suffix == ".jsonl" else line)
     if not (count := min(most, len(prompts))):
         raise StartupError(f"{path} holds no prompts")
@@ -73,7 +73,8 @@ def measure(
             gain = plain.seconds / one.seconds
             note = (
                 f"{gain:.2f} x, and {plain.decode_seconds / max(one.decode_seconds, 1e-9):.2f} x after the "
-                f"first token; {right:,} of {guessed:,} guesses were right; the same {one.tokens:,} tokens"
+                f"first token; {right:,} of {guessed:,} guesses were right; "
+                f"the same {one.tokens:,} tokens in all"
             )
             yield Figure(way, f"{one.tokens / one.seconds:,.1f} tokens/s", note * (one is not plain), gain)
 

@@ -14,6 +14,7 @@ from kvctl.resources import free_memory_bytes, usable_cores
 from kvrelay import SamplingParams
 from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
+from kvrelay.files import read_text
 from kvrelay.settings import Settings
 
 if TYPE_CHECKING:
@@ -72,12 +73,17 @@ def perplexity(
     as_json: AsJson = False,
 ) -> None:
     """Measure perplexity on a text, to see what quantisation costs."""
+    settings = _settings(model=model, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
+    if not (words := read_text(text).replace("\r\n", "\n")).strip():
+        raise StartupError(f"{text} holds no text")
+
     import kvbench.perplexity
     from kvctl.model_files import locate_model
 
-    settings = _settings(model=model, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
     _print(
-        kvbench.perplexity.measure(settings, _whole_machine(settings), locate_model(settings), text, windows),
+        kvbench.perplexity.measure(
+            settings, _whole_machine(settings), locate_model(settings), words, windows
+        ),
         as_json,
     )
 

@@ -53,21 +53,24 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
     return folder.absolute()
 
 
-def locate_draft(settings: Settings, target: Path) -> Path | None:
-    """Refuses another vocabulary before the weights download."""
+def locate_draft(settings: Settings, target: Path | None = None) -> Path | None:
+    """Refuses another vocabulary before either model's weights download. `target` is the model's folder."""
     if settings.speculative in ("none", "ngram"):
         return None
     draft = Settings.model_construct(model=settings.speculative, load_format=settings.load_format)
     try:
-        (theirs, their_added), (ours, added) = map(_vocabulary, (locate_model(draft, weights=False), target))
-        if ours and not {index for _, index in theirs ^ ours} <= their_added | added:
-            raise StartupError(
-                f"{draft.model} has another vocabulary than {settings.model}: "
-                f"{len(theirs & ours):,} of {len(ours):,} tokens have the same id"
-            )
-        return locate_model(draft)
+        theirs, their_added = _vocabulary(locate_model(draft, weights=False))
     except StartupError as error:
-        raise StartupError(f"--speculative takes ngram, none or a draft model: {error}") from None
+        raise StartupError(
+            f"cannot speculate by {draft.model!r}, which is not ngram, none or a usable model: {error}"
+        ) from None
+    ours, added = _vocabulary(target or locate_model(settings, weights=False))
+    if ours and (differing := {index for _, index in theirs ^ ours} - their_added - added):
+        raise StartupError(
+            f"the draft model {draft.model} has another vocabulary than {settings.model}: "
+            f"they differ at {len(differing):,} token id(s)"
+        )
+    return locate_model(draft)
 
 
 def _vocabulary(folder: Path) -> tuple[set[tuple[str, int]], set[int]]:
@@ -112,5 +115,5 @@ def _check_supported(settings: Settings, config_path: Path) -> None:
         if (heads := config.get("num_attention_heads")) and (kv_heads := config.get("num_key_value_heads")):
             for pool in POOLS:
                 check_heads(settings.width_of(pool), heads, kv_heads)
-        if (form := format_of(config.get("quantization_config"))) and settings.quantization:
+        if (form := format_of(config.get("quantization_config"))) and settings.rounding:
             raise StartupError(f"{name} is already quantised, to {form.kind}; leave --quantization out")

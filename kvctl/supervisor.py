@@ -13,7 +13,7 @@ from typing import Any
 
 from kvctl.children import Backoff, Child
 from kvctl.launch import Launch
-from kvctl.model_files import locate_model
+from kvctl.model_files import locate_draft, locate_model
 from kvctl.resources import free_memory_bytes, usable_cores
 from kvengine.cores import BOARD_BYTES_PER_WORKER
 from kvengine.sizing import HOST_RUNTIME_BYTES, mib
@@ -43,6 +43,8 @@ def serve(settings: Settings) -> None:
     settings = settings.model_copy(
         update={"cluster_token": token, "worker_port": 0, "health_port": None, "redis_url": None}
     )
+    for pool in filter(settings.workers_in, POOLS):  # Refused now, or downloaded once for all the workers.
+        locate_draft(settings.for_pool(pool))
     folder = locate_model(settings)
     roles = [str(pool) for pool in POOLS for _ in range(settings.workers_in(pool))]
     ranks = sum(settings.workers_in(pool) * settings.width_of(pool) for pool in POOLS)

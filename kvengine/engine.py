@@ -89,7 +89,7 @@ def _build(
 ) -> Engine:
     device, rank = hardware.device, share.rank
     spec = checked_spec(folder, hardware, rank.width)
-    destination = Destination(device.torch, rank, settings.quantization)
+    destination = Destination(device.torch, rank, settings.rounding)
     weights = open_weights(settings, folder, spec, destination)
     draft: tuple[ModelSpec, Weights] | None = None
     if draft_folder:
@@ -151,13 +151,22 @@ def _build(
         drafter = Drafter(runner_kind(backend, draft_model, kv_dtype, limits), vocab_size)
         drafter.runner.warm_up()
 
+    step_weight_bytes = parameters_read(spec, 1, weights.bytes_per_value)
     traits = {name: _brief(value) for name, value in asdict(spec).items() if name != "max_positions"} | {
         "weights": weights.fingerprint(group),
         "dtype": str(weights.dtype),
-        "quantization": str(settings.quantization),
+        "quantization": settings.quantization,
         "kv_cache_dtype": str(kv_dtype),
         "block_size": str(limits.block_size),
     }
+    if not rank.number:
+        log.info(
+            "a step reads %s of weights; --quantization %s, KV in %s, --speculative %s",
+            mib(step_weight_bytes),
+            settings.quantization,
+            str(kv_dtype).removeprefix("torch."),
+            settings.speculative,
+        )
     is_slowed_to_repeat = hardware.kernels == "triton" and settings.deterministic
     return Engine(
         runner=runner,
@@ -166,7 +175,7 @@ def _build(
         limits=limits,
         vocabulary=vocabulary,
         vocab_size=spec.vocab_size,
-        step_weight_bytes=parameters_read(spec, 1, weights.bytes_per_value),
+        step_weight_bytes=step_weight_bytes,
         rank=rank,
         kv_heads=spec.kv_heads,
         max_sequence_tokens=context_limit(

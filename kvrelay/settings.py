@@ -129,7 +129,9 @@ class WorkerSettings(ClusterSettings):
         None, ge=1, le=1024, description="A fixed count; by default the busy workers share all cores."
     )
     dtype: Dtype = Field("auto", description="How weights are stored; auto keeps the checkpoint's format.")
-    quantization: Literal["int8", "int4"] | None = Field(None, description="Round the weights as they load.")
+    quantization: Literal["none", "int8", "int4"] = Field(
+        "none", description="Round the weights as they load: none, int8 or int4."
+    )
     kv_cache_dtype: Literal[Dtype, "int8", "fp8"] = Field(
         "auto", description="How KV is stored; auto follows the weights that are not quantised."
     )
@@ -208,6 +210,10 @@ class Settings(WorkerSettings, RouterSettings):
 
     def width_of(self, pool: str) -> int:
         return self.for_pool(pool).tensor_parallel_size
+
+    @property
+    def rounding(self) -> Literal["int8", "int4"] | None:
+        return None if self.quantization == "none" else self.quantization
 
     @property
     def advertised_host(self) -> str:

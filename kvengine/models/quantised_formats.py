@@ -20,7 +20,8 @@ class Format(NamedTuple):
 def format_of(config: Config | None) -> Format | None:
     if not config:
         return None
-    method = config.get("quant_method")
+    if not (method := config.get("quant_method")):
+        raise StartupError(f"the quantization_config has no quant_method; supported: {', '.join(_METHODS)}")
     if method not in _METHODS:
         raise StartupError(f"the quantisation {method!r} is not supported; these are: {', '.join(_METHODS)}")
     try:

@@ -96,7 +96,7 @@ def test_bench_speculation_compares_each_way_with_none(tiny, tmp_path):
     figures = figures_of("speculation", tiny, prompts, "--max-tokens", 40)
     assert list(figures) == ["none", "ngram"]
     assert figures["none"]["score"] == 1
-    assert figures["ngram"]["note"].endswith("the same 80 tokens")
+    assert figures["ngram"]["note"].endswith("the same 80 tokens in all")
 
 
 def test_prompts_are_spread_over_their_file_and_a_bad_line_is_named(tmp_path):

@@ -191,6 +191,7 @@ def test_a_changed_tensor_is_refused_or_changes_the_kv_id(original, tmp_path, pa
     ("config", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported; these are: awq, "),
+        ({"bits": 4}, "has no quant_method"),
         ({"quant_method": "awq", "version": "gemv"}, "'awq' is not supported with version 'gemv'"),
         ({"quant_method": "gptq", "bits": 3}, "'gptq' is not supported with bits 3, only 4 or 8"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),

@@ -124,5 +124,5 @@ def test_a_draft_model_needs_the_same_tokens_but_not_the_same_padding(tiny, tmp_
     tuned.save(str(other / "tokenizer.json"))
     assert locate_draft(settings, tiny) == other
     sentencepiece().save(str(other / "tokenizer.json"))
-    with pytest.raises(StartupError, match=f"{other} has another vocabulary than {tiny}: 0 of 2.. tokens"):
+    with pytest.raises(StartupError, match=f"{other} has another vocabulary than {tiny}: they differ at"):
         locate_draft(settings, tiny)
