@@ -85,21 +85,10 @@ class DeviceRunner(Runner[Tensor]):
             # Edited rows are float32, which is another variant of the kernel.
             draws = torch.zeros(1, len(Draw._fields), device=self._device.torch)
             self._backend.sample(torch.zeros_like(self._graph_logits[:1].float()), draws, self._sampled)
-            if (most := self._limits.max_step_tokens) > max(
-                sizes := buckets(self._limits, self.cache.tiler)
-            ).tokens:
-                # A step that no graph holds may have a larger tile.
-                self.forward(
-                    [
-                        Chunk(
-                            "warm-up",
-                            0,
-                            [0] * most,
-                            [0] * blocks_for(most, self._limits.block_size),
-                            (GREEDY,),
-                        )
-                    ]
-                )
+            sizes, most = buckets(self._limits, self.cache.tiler), self._limits.max_step_tokens
+            if most > max(sizes).tokens:  # A step that no graph holds may have a larger tile.
+                blocks = [0] * blocks_for(most, self._limits.block_size)
+                self.forward([Chunk("warm-up", 0, [0] * most, blocks, (GREEDY,))])
             one = self._arrays([Chunk("capture", 0, [0], [0], (GREEDY,))])
             self._graphs = dict.fromkeys(sizes, lambda: None)
             for bucket in sorted(self._graphs, reverse=True):

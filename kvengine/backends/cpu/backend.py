@@ -178,9 +178,7 @@ class CpuBackend:
         return out
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        out, table = (
-            np.empty(len(draws), np.int64),
-            np.array(draws, np.float64).reshape(-1, len(Draw._fields)),
-        )
+        out = np.empty(len(draws), np.int64)
+        table = np.array(draws, np.float64).reshape(-1, len(Draw._fields))
         self._launcher.call(writer(sampling.sample), logits.numpy(), table, out)
         return list(out.tolist())
