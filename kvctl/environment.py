@@ -1,5 +1,6 @@
 """What a router's or worker's process needs set before it imports its libraries, and how it ends."""
 
+import faulthandler
 import gc
 import logging
 import os
@@ -44,5 +45,6 @@ def exiting() -> Iterator[None]:
 def _prepare_any() -> None:
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
     os.environ.update(quiet | dict(os.environ))
+    faulthandler.enable()  # A crash in a library says where each thread was.
     # At the usual 700, importing takes a second longer, and what streams hold is walked again and again.
     gc.set_threshold(20_000)

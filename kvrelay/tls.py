@@ -2,7 +2,7 @@
 
 import ssl
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -44,11 +44,17 @@ class Identity:
         return context
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        def latest() -> grpc.ServerCertificateConfiguration:
-            _, key, chain, authority = self._files.current()
-            return grpc.ssl_server_certificate_configuration([(key, chain)], authority)
+        in_use: _Version | None = None
 
-        return grpc.dynamic_ssl_server_credentials(latest(), latest, self._mutual)
+        def if_changed() -> Any:
+            # Given a configuration, gRPC frees the last one, even while another handshake reads it.
+            nonlocal in_use
+            if (latest := self._files.current()) is in_use:
+                return None
+            in_use = latest
+            return grpc.ssl_server_certificate_configuration([(latest.key, latest.chain)], latest.authority)
+
+        return grpc.dynamic_ssl_server_credentials(if_changed(), if_changed, self._mutual)
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         _, key, chain, authority = self._files.current()

@@ -1,5 +1,6 @@
 import ssl
 
+import grpc
 import httpx
 import pytest
 import trustme
@@ -9,6 +10,7 @@ from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
 from kvrelay.network import PEER_NAME, Network
 from kvrelay.settings import Settings
+from kvrelay.tls import Identity
 from kvtransfer.move import MoveError, Want
 from router.access import Keys
 from tests.support.cluster import empty_cluster, seeded, split_cluster, until
@@ -122,6 +124,15 @@ async def test_both_doors_speak_tls_and_take_up_a_new_certificate(tiny, tmp_path
     async with empty_cluster(tiny) as cluster:
         with pytest.raises(StartupError, match="are not a certificate and its unencrypted key"):
             await cluster.add_router(**settings)
+
+
+def test_grpc_is_given_a_certificate_again_only_when_it_has_changed(tmp_path, monkeypatch):
+    """Replacing it while another connection shakes hands can crash the process."""
+    monkeypatch.setattr(grpc, "dynamic_ssl_server_credentials", lambda first, fetch, mutual: fetch)
+    fetch = Identity(*certify(tmp_path, PEER_NAME, "cluster").values()).server_credentials()
+    assert fetch() is None
+    certify(tmp_path, PEER_NAME, "cluster")
+    assert [fetch() is None for _ in range(2)] == [False, True]
 
 
 @pytest.mark.parametrize("guard", ["token", "certificate"])
