@@ -15,7 +15,7 @@ import torch
 from kvengine.cores import Cores
 from kvengine.drafter import Drafter
 from kvengine.group import Group
-from kvengine.hardware import Hardware, Share, choose_hardware, load_backend, step_limits
+from kvengine.hardware import Hardware, Share, choose_hardware, load_backend
 from kvengine.models.decoder import Decoder
 from kvengine.models.spec import KV_DTYPES, MIN_MLP_SIZE, ModelSpec, read_config, spec_of
 from kvengine.models.tensors import parameters, parameters_read
@@ -25,7 +25,7 @@ from kvengine.ranks import SOLE, Rank, check_heads, check_width
 from kvengine.runners.base import Runner
 from kvengine.sampling import Sampling
 from kvengine.scheduler import Limits
-from kvengine.sizing import HOST_RUNTIME_BYTES, Budget, Needs, context_limit, mib
+from kvengine.sizing import HOST_RUNTIME_BYTES, Budget, Needs, context_limit, mib, step_limits
 from kvengine.steering import Steering
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
@@ -122,7 +122,7 @@ def _build(
     own = {width: needs_of(spec, weights, Rank(width - 1, width)) for width in spec.widths}
     more = needs_of(*draft) if draft else Needs(0, 0)
     needs = {width: Needs(one.weights + more.weights, one.block + more.block) for width, one in own.items()}
-    sequences, step_tokens = step_limits(settings, hardware)
+    sequences, step_tokens = step_limits(settings, is_gpu=device.is_gpu)
     limits = Limits(
         block_size=settings.block_size,
         num_blocks=budget.pool_blocks(settings, needs, rank.width, 0),  # Refuses before a long load.

@@ -91,17 +91,6 @@ def _require_c_compiler() -> None:
         )
 
 
-def step_limits(settings: Settings, hardware: Hardware) -> tuple[int, int]:
-    """Sequences and tokens per step. By default, about the fewest tokens that keep the device busy.
-
-    There are never more sequences than tokens, or the youngest streams would stand still.
-    """
-    sequences, tokens = (256, 2048) if hardware.device.is_gpu else (64, 128)
-    sequences = settings.max_num_seqs or sequences
-    tokens = settings.max_num_batched_tokens or max(tokens, sequences)
-    return min(sequences, tokens), tokens
-
-
 MakeRunner = Callable[[Any, Decoder[Any], torch.dtype, Limits], Runner[Any]]
 
 

@@ -32,12 +32,11 @@ class Draw(NamedTuple):
     @classmethod
     def at(cls, params: Sampling, choice: int, position: int) -> "Draw":
         """The draw for the token at `position`. It keeps no state, so any worker can repeat it."""
+        if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+            return GREEDY
         digest = hashlib.blake2b(struct.pack("<qqq", params.seed, choice, position), digest_size=8).digest()
         uniform = (int.from_bytes(digest, "little") >> 11) / (1 << 53)
-        greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-        return cls(
-            0 if greedy else params.temperature, max(0, params.top_k), params.top_p, params.min_p, uniform
-        )
+        return cls(params.temperature, max(0, params.top_k), params.top_p, params.min_p, uniform)
 
 
 GREEDY = Draw(0, 0, 1, 0, 0)
@@ -57,7 +56,7 @@ class Score(NamedTuple):
     top_logprobs: list[float]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Nothing changes one, but a frozen one takes four times as long to make.
 class Chunk:
     """Consecutive tokens of one sequence."""
 

@@ -85,6 +85,10 @@ class Scheduler:
         return len(self.running) + len(self.held)
 
     @property
+    def is_stepping(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
     def backlog_tokens(self) -> int:
         return self._backlog(batch=False) + self._backlog(batch=True)
 
@@ -153,10 +157,11 @@ class Scheduler:
         decision = Decision()
         if self._awaits_tokens() or not (self._grow_running(decision) and self._clear_batch_work(decision)):
             return decision
-        running = self.running.values()
-        streams = [one for one in running if one.unscheduled == 1 and not one.batch]
+        streams, others = list[Sequence](), list[Sequence]()
+        for one in self.running.values():
+            if left := one.unscheduled:
+                (streams if left == 1 and not one.batch else others).append(one)
         del streams[self.limits.max_step_tokens :]
-        others = [one for one in running if one.unscheduled > 1 or (one.unscheduled and one.batch)]
         for sequence in streams:
             self._plan_chunk(sequence, 1, decision)
         if others or self.waiting:
@@ -283,16 +288,17 @@ class Scheduler:
 
     def _extend(self, sequence: Sequence, tokens: list[int]) -> list[int]:
         """Appends tokens up to one that ends the sequence, and returns those."""
-        before = len(sequence)
+        before = len(known := sequence.token_ids)
         for token in tokens:
-            sequence.token_ids.append(token)
-            if sequence.finished:
+            known.append(token)
+            if len(tokens) > 1 and sequence.finished:
                 break
-        self.tokens_generated += len(sequence) - before
-        return sequence.token_ids[before:]
+        self.tokens_generated += len(known) - before
+        return known[before:]
 
     def _plan_chunk(self, sequence: Sequence, count: int, decision: Decision) -> None:
-        start, scored = sequence.scheduled, list[int]()
+        scored: list[int] = []
+        start = sequence.scheduled
         if sequence.scores_prompt and start + 1 < sequence.prompt_length:
             # Logits are large, so a step has no more rows for scores than for draws.
             count = min(count, self.limits.max_sequences - decision.scored)
@@ -302,9 +308,8 @@ class Scheduler:
             return
         end, params, steer = start + count, sequence.params, None
         token_ids = None if sequence.unconfirmed else sequence.token_ids[start:end]
-        draws = (
-            (Draw.at(params, sequence.choice, end),) if end == len(sequence) + sequence.unconfirmed else ()
-        )
+        is_last = end == len(sequence.token_ids) + sequence.unconfirmed
+        draws = (Draw.at(params, sequence.choice, end),) if is_last else ()
         if draws and sequence.steering:
             steer = Steer(sequence.steering, sequence.token_ids[sequence.prompt_length + sequence.steered :])
             sequence.steered = end - sequence.prompt_length
@@ -318,8 +323,10 @@ class Scheduler:
 
     def _grow_running(self, decision: Decision) -> bool:
         """Gives each running sequence blocks for its next token. False if that must wait."""
-        for sequence in list(self.running.values()):
-            needed = blocks_for(sequence.scheduled + sequence.unscheduled, self.limits.block_size)
+        size = self.limits.block_size
+        full = [one for one in self.running.values() if len(one.token_ids) >= len(one.blocks) * size]
+        for sequence in full:
+            needed = blocks_for(sequence.scheduled + sequence.unscheduled, size)
             while len(sequence.blocks) < needed and sequence.key in self.running:
                 if self.pool.free:
                     sequence.blocks += self.pool.allocate(1)
@@ -384,7 +391,8 @@ class Scheduler:
         return (sequence.block_hash(index, size) for index in range(start, tokens // size))
 
     def _backlog(self, *, batch: bool) -> int:
-        begun = (one.unscheduled for one in self.running.values() if one.batch == batch)
+        behind = [one for one in self.running.values() if len(one.token_ids) - one.scheduled > 1]
+        begun = (one.unscheduled for one in behind if one.batch == batch)
         return self._waiting_tokens[batch] + sum(tokens for tokens in begun if tokens > 1)
 
     @property

@@ -43,27 +43,30 @@ class Sequence:
     steered: int = 0  # Generated tokens that `steering` has been given.
     scores: list[Score] = field(default_factory=list)  # Not yet reported.
     _hashes: list[BlockHash] = field(default_factory=list)
+    # Stored, since every step asks several times. For that reason too, the properties avoid `len(self)`.
+    max_length: int = field(init=False)
+    _steers: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.max_length, self._steers = self.prompt_length + self.params.max_tokens, self.params.steers
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
-    def max_length(self) -> int:
-        return self.prompt_length + self.params.max_tokens
-
-    @property
     def finished(self) -> bool:
-        stopped = len(self) > self.prompt_length and self.token_ids[-1] in self.params.stop_token_ids
-        return stopped or len(self) >= self.max_length
+        length = len(self.token_ids)
+        stopped = length > self.prompt_length and self.token_ids[-1] in self.params.stop_token_ids
+        return stopped or length >= self.max_length
 
     @property
     def unscheduled(self) -> int:
         """Tokens that a step could take up now."""
-        length = len(self) + self.unconfirmed
+        length = len(self.token_ids) + self.unconfirmed
         if self.gated or (self.unconfirmed and (self.hands_off or length >= self.max_length)):
             return 0
         # The last token draws, so it waits for the steering.
-        return length - self.scheduled - (self.steering is None and self.params.steers)
+        return length - self.scheduled - (self._steers and self.steering is None)
 
     def block_hash(self, index: int, block_size: int) -> BlockHash:
         while (known := len(self._hashes)) <= index:

@@ -1,4 +1,4 @@
-"""How many KV blocks fit, and how long a sequence may be."""
+"""How many KV blocks fit, and how large a step and a sequence may be."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,6 +67,17 @@ def _smallest_width(needs: Mapping[int, Needs], blocks: int, room: int) -> str:
     if fitting := [width for width, one in needs.items() if one.weights + blocks * one.block <= room]:
         return f"--tensor-parallel-size {min(fitting)} is the smallest that fits, if no two ranks share a GPU"
     return "no --tensor-parallel-size fits"
+
+
+def step_limits(settings: Settings, *, is_gpu: bool) -> tuple[int, int]:
+    """Sequences and tokens per step. By default, about the fewest tokens that keep the device busy.
+
+    There are never more sequences than tokens, or the youngest streams would stand still.
+    """
+    sequences, tokens = (256, 2048) if is_gpu else (64, 128)
+    sequences = settings.max_num_seqs or sequences
+    tokens = settings.max_num_batched_tokens or max(tokens, sequences)
+    return min(sequences, tokens), tokens
 
 
 def context_limit(settings: Settings, max_positions: int, pool_tokens: int) -> int:

@@ -164,16 +164,7 @@ class WorkerState:
 
     def finish_step(self, sampled: Sampled) -> None:
         for sequence, token_ids in self.scheduler.apply(sampled):
-            tokens = pb.Event.Tokens(position=len(sequence) - len(token_ids), token_ids=token_ids)
-            tokens.paused = sequence.key in self.scheduler.held
-            if scores := sequence.scores:
-                in_prompt = sequence.prompt_length - 1 if sequence.scores_prompt else 0
-                tokens.prompt_scores.extend(_pack_scores(scores[:in_prompt]))
-                tokens.scores.extend(_pack_scores(scores[in_prompt : in_prompt + len(token_ids)]))
-                sequence.scores, sequence.scores_prompt = [], False
-            self._report(pb.Event(key=sequence.key, tokens=tokens))
-            if sequence.finished:
-                del self._router_of[sequence.key]
+            self._report_tokens(sequence, len(token_ids))
         for key, reason in sampled.rejections.items():
             self.reject(key, reason)
 
@@ -285,6 +276,21 @@ class WorkerState:
     def _report(self, event: pb.Event) -> None:
         self._outboxes[self._router_of[event.key]].append(event)
 
+    def _report_tokens(self, sequence: Sequence, count: int) -> None:
+        """Its last `count`."""
+        event = pb.Event(key=sequence.key)
+        tokens = event.tokens
+        tokens.position, tokens.paused = len(sequence.token_ids) - count, sequence.key in self.scheduler.held
+        tokens.token_ids.extend(sequence.token_ids[-count:])
+        if scores := sequence.scores:
+            in_prompt = sequence.prompt_length - 1 if sequence.scores_prompt else 0
+            tokens.prompt_scores.extend(_pack_scores(scores[:in_prompt]))
+            tokens.scores.extend(_pack_scores(scores[in_prompt : in_prompt + count]))
+            sequence.scores, sequence.scores_prompt = [], False
+        self._report(event)
+        if sequence.finished:
+            del self._router_of[sequence.key]
+
     def _report_dropped(self, key: str) -> None:
         self._report(pb.Event(key=key, dropped=pb.Event.Dropped()))
         del self._router_of[key]
@@ -300,7 +306,7 @@ def _count_by_kind(scheduler: Scheduler) -> pb.WorkerLoad:
             continue
         prompts += is_prompt
         if not one.hands_off and one.params.max_tokens > 1:
-            streams, stream_tokens = streams + 1, stream_tokens + len(one)
+            streams, stream_tokens = streams + 1, stream_tokens + len(one.token_ids)
     return pb.WorkerLoad(
         streams=streams,
         stream_tokens=stream_tokens,

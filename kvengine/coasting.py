@@ -1,0 +1,47 @@
+"""Takes a scheduler through a run of uneventful decode steps at once, so that simulations can skip them.
+
+In such a step every running sequence gains one token, and none begins, ends or is preempted.
+"""
+
+from collections.abc import Mapping
+
+from kvengine.scheduler import Scheduler
+
+
+def uneventful_steps(scheduler: Scheduler) -> int:
+    """How many there are sure to be from now on, if nothing arrives."""
+    running, limits = scheduler.running.values(), scheduler.limits
+    if scheduler.waiting or scheduler.is_stepping or scheduler.speculator:
+        return 0
+    if not 0 < len(running) <= limits.max_step_tokens:
+        return 0
+    steps = scheduler.pool.free // len(running) * limits.block_size
+    for one in reversed(running):  # The youngest is the likeliest to be busy with its prompt.
+        is_special = one.batch or one.hands_off or one.offered or one.steering or one.params.stop_token_ids
+        if is_special or one.unscheduled != 1 or one.computed < one.prompt_length:
+            return 0
+        steps = min(steps, one.max_length - one.computed - 2)
+    return steps
+
+
+def coast(scheduler: Scheduler, steps: int, tokens: Mapping[str, list[int]]) -> None:
+    """Leaves it as `steps` of those would have, had they drawn each sequence's `tokens`."""
+    size, running = scheduler.limits.block_size, list(scheduler.running.values())
+    # In the order that single steps take: each is given its blocks, and then names those that it filled.
+    changes: list[tuple[int, bool, int]] = []
+    for place, one in enumerate(running):
+        changes += [
+            (step, False, place) for step in range(len(one.blocks) * size - one.computed, steps, size)
+        ]
+        changes += [(step, True, place) for step in range(size - 1 - one.computed % size, steps, size)]
+        one.token_ids += tokens[one.key]
+    for step, is_filled, place in sorted(changes):
+        one = running[place]
+        if is_filled:
+            index = (one.computed + step) // size
+            scheduler.pool.publish(one.blocks[index], one.block_hash(index, size))
+        else:
+            one.blocks += scheduler.pool.allocate(1)
+    for one in running:
+        one.computed = one.scheduled = one.computed + steps
+    scheduler.tokens_generated += steps * len(running)

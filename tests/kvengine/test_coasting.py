@@ -1,0 +1,62 @@
+from copy import deepcopy
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvengine.coasting import coast, uneventful_steps
+from kvengine.plan import Sampled
+from kvengine.sampling import Sampling
+from kvengine.scheduler import Limits, Scheduler
+from kvengine.sequence import Sequence
+from prefill_worker import PrefillRole
+
+REQUESTS = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=9), st.integers(1, 30))
+
+
+def token_at(position):
+    """Alike for all sequences, so that some fill twin blocks."""
+    return position % 2
+
+
+def step(scheduler):
+    plan = scheduler.schedule().plan
+    scheduler.apply(Sampled([[token_at(one.position + len(one))] * len(one.draws) for one in plan]))
+
+
+def state_of(scheduler):
+    pool = {name: value for name, value in vars(scheduler.pool).items() if name != "on_cache_change"}
+    sequences = [
+        (key, one.token_ids, one.blocks, one.computed, one.scheduled, one.unconfirmed)
+        for key, one in scheduler.running.items()
+    ]
+    counts = scheduler.tokens_generated, scheduler.prompt_tokens_computed, scheduler.preemptions
+    return pool, sequences, counts, list(scheduler.waiting)
+
+
+@given(st.lists(REQUESTS, min_size=1, max_size=6), st.integers(1, 4), st.integers(0, 25), st.integers(1, 12))
+def test_coasting_leaves_a_scheduler_as_single_steps_do(requests, block_size, extra_blocks, budget):
+    blocks = max(len(prompt) + count for prompt, count in requests) // block_size + 1 + extra_blocks
+    coasting = Scheduler(Limits(block_size, blocks, 4, budget), PrefillRole())
+    for index, (prompt, count) in enumerate(requests):
+        coasting.add(Sequence(str(index), list(prompt), len(prompt), Sampling(max_tokens=count, seed=0)))
+    stepping = deepcopy(coasting)
+    while coasting.running or coasting.waiting:
+        if steps := uneventful_steps(coasting):
+            tokens = {
+                key: [token_at(len(one) + i) for i in range(steps)] for key, one in coasting.running.items()
+            }
+            coast(coasting, steps, tokens)
+        else:
+            step(coasting)
+        for _ in range(steps or 1):
+            step(stepping)
+        assert state_of(coasting) == state_of(stepping)
+
+
+def test_a_run_lasts_until_just_before_the_first_sequence_ends():
+    scheduler = Scheduler(Limits(4, 100, 4, 16), PrefillRole())
+    for key, count in (("short", 20), ("long", 50)):
+        scheduler.add(Sequence(key, [1, 1], 2, Sampling(max_tokens=count, seed=0)))
+    assert uneventful_steps(scheduler) == 0
+    step(scheduler)
+    assert uneventful_steps(scheduler) == 18
