@@ -53,7 +53,7 @@ check-stubs: .venv-protoc/.ready
 .venv/.runtime: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and sys.exit(); sys.exit("kvrelay needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e .
+	$(BIN)/python $(PIP_INSTALL) -c constraints.txt -e '.[plot]'
 	touch $@
 
 .venv/.dev: .venv/.runtime

@@ -1,7 +1,6 @@
 """Step times for a model shape, beside the floor that the device's bandwidth and matrix rate set."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,15 +9,13 @@ from itertools import pairwise
 import torch
 
 from kvbench.figures import Figure
-from kvbench.pool import fill
+from kvbench.planner.model import footprint_of
 from kvbench.shapes import model_folder
-from kvengine.engine import Engine, build_engine
+from kvbench.steps import decode_plan, seconds_per_step, sized
+from kvengine.engine import build_engine
 from kvengine.hardware import Hardware, Share, choose_hardware
-from kvengine.models.spec import DTYPES, ModelSpec, read_config, spec_of
-from kvengine.models.tensors import Unit, parameters_read
-from kvengine.models.weights import Destination, DummyWeights
-from kvengine.plan import GREEDY, Chunk, Draw, Plan
-from kvrelay.blocks import blocks_for
+from kvengine.models.spec import DTYPES, read_config, spec_of
+from kvengine.plan import GREEDY, Chunk, Draw, Plan, work_of
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
@@ -29,7 +26,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     """`settings.model` is a shape. With no `batches`, it takes some that suit the device."""
     hardware = choose_hardware(settings, share)
     batches = batches or ((1, 32, 128) if hardware.device.is_gpu else (1, 8, 32))
-    settings = _sized(settings, max(batches), context)
+    settings = sized(settings, max(batches), context)
     with model_folder(settings.model) as folder, hardware.device.current():
         config = read_config(folder)
         spec, dtype = spec_of(config), DTYPES.get(settings.dtype) or config.dtype or torch.float32
@@ -37,17 +34,19 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
             raise StartupError(f"--context {context} is beyond the shape's {spec.max_positions} positions")
         bandwidth, rate = _device_limits(hardware, share, dtype)
         engine = build_engine(settings, folder, share)
-    weights = DummyWeights(spec, dtype, Destination(quantization=settings.rounding))
+        model = footprint_of(folder, settings)
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
     yield Figure("matrix rate", f"{rate / 1e9:,.0f} GFLOP/s", "", rate)
 
-    streams = _streams(engine, max(batches), context)
+    streams = decode_plan(engine, max(batches), context)
     tables = [chunk.blocks for chunk in streams]
 
     def figure(name: str, plan: Plan) -> Figure:
-        seconds = _seconds_per_step(engine, plan)
-        size, flops = _work(spec, plan, weights.bytes_per_value, engine.runner.cache.geometry.token_bytes)
-        floor, bound = max((size / bandwidth, "bandwidth"), (flops / rate, "arithmetic"))
+        seconds = seconds_per_step(engine, [plan], _SECONDS_PER_FIGURE)
+        weights, products, kv, attention = model.effort(work_of(plan))
+        floor, bound = max(
+            ((weights + kv) / bandwidth, "bandwidth"), ((products + attention) / rate, "arithmetic")
+        )
         speed = f"{sum(map(len, plan)) / seconds:,.0f} tokens/s"
         note = f"{seconds / floor:.2f} x the floor of {floor * 1e3:.2f} ms ({bound}); {speed}"
         return Figure(name, f"{seconds * 1e3:.2f} ms", note, seconds / floor)
@@ -75,9 +74,9 @@ def quantised(settings: Settings, share: Share, batch: int, context: int) -> Ite
 
     def seconds(**changes: str) -> list[float]:
         with model_folder(settings.model) as folder:
-            engine = build_engine(_sized(settings, batch, context).model_copy(update=changes), folder, share)
-        streams = _streams(engine, batch, context)
-        return [_seconds_per_step(engine, plan) for plan in (streams[:1], streams)]
+            engine = build_engine(sized(settings, batch, context).model_copy(update=changes), folder, share)
+        streams = decode_plan(engine, batch, context)
+        return [seconds_per_step(engine, [plan], _SECONDS_PER_FIGURE) for plan in (streams[:1], streams)]
 
     plain = seconds()
     for part, setting, kinds in (
@@ -91,52 +90,6 @@ def quantised(settings: Settings, share: Share, batch: int, context: int) -> Ite
                 yield Figure(
                     f"{kind} {part}, {size} x {context}", f"{after * 1e3:.2f} ms", note, before / after
                 )
-
-
-def _sized(settings: Settings, streams: int, context: int) -> Settings:
-    blocks = streams * blocks_for(context, settings.block_size)
-    return settings.model_copy(
-        update={"load_format": "dummy", "max_num_seqs": streams, "num_kv_blocks": blocks}
-    )
-
-
-def _streams(engine: Engine, count: int, context: int) -> Plan:
-    """A decode step over the whole pool, which is filled first."""
-    pool = range(engine.limits.num_blocks)
-    fill(engine.runner.cache, pool, len(pool) * engine.limits.block_size)
-    return [
-        Chunk(str(index), context - 1, [index % engine.vocab_size], list(pool[index::count]), (GREEDY,))
-        for index in range(count)
-    ]
-
-
-def _work(spec: ModelSpec, plan: Plan, weight_bytes: Unit, kv_token_bytes: int) -> tuple[int, int]:
-    """The bytes that a step must read and the arithmetic that it must do."""
-    head, experts = spec.vocab_size * spec.hidden_size, spec.experts_in(spec.layers - 1)
-    body, mlp_size = parameters_read(spec) - head, experts.chosen * experts.size if experts else spec.mlp_size
-    # The last layer's output projection and MLP run only for the rows that predict a token.
-    tail = spec.hidden_size * (spec.heads * spec.head_size + 3 * mlp_size)
-    size, flops = parameters_read(spec, sum(map(len, plan)), weight_bytes), 0
-    for chunk in plan:
-        end = chunk.position + len(chunk)
-        for window in spec.windows:
-            size += kv_token_bytes // spec.layers * min(end, (window or end) + len(chunk))
-            seen = sum(min(position + 1, window or end) for position in range(chunk.position, end))
-            flops += 4 * spec.heads * spec.head_size * seen
-        flops += 2 * (body - tail) * len(chunk) + 2 * (tail + head) * len(chunk.draws)
-    return size, flops
-
-
-def _seconds_per_step(engine: Engine, plan: Plan) -> float:
-    """As a worker runs them: where the runner overlaps, each is launched before the last is read."""
-    pending, ends = engine.runner.launch(plan), [time.perf_counter()]
-    while len(ends) < 6 or ends[-1] - ends[0] < _SECONDS_PER_FIGURE:
-        following = engine.runner.launch(plan)
-        pending()
-        pending = following
-        ends.append(time.perf_counter())
-    pending()
-    return statistics.median(end - start for start, end in pairwise(ends[1:]))
 
 
 def _device_limits(hardware: Hardware, share: Share, dtype: torch.dtype) -> tuple[float, float]:

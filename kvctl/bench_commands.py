@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvbench.batching.policies import POLICIES
 from kvbench.figures import Figure, print_table
+from kvbench.load.plan import check_positive
 from kvbench.shapes import SHAPES
-from kvctl.load_commands import plot, serve
+from kvctl.load_commands import check_writable, plot, serve
 from kvctl.resources import free_memory_bytes, usable_cores
 from kvrelay import SamplingParams
 from kvrelay.config import load_settings
@@ -43,15 +45,23 @@ def kernels(
     quantization: AsForServe = None,
     kv_cache_dtype: AsForServe = None,
     deterministic: Annotated[bool, typer.Option("--deterministic", help="As for serve.")] = False,
+    threads_per_worker: AsForServe = None,
     transports: Annotated[bool, typer.Option(help="Also measure the KV transports on this host.")] = True,
+    profile: Annotated[
+        Path | None, typer.Option(help="Time more steps, and save this device for `kvrelay plan --gpu FILE`.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time steps with random weights, beside the floor from the device's bandwidth and matrix rate."""
+    if profile:
+        check_writable(profile)
     import kvbench.kernels
+    import kvbench.profiling
     import kvbench.transports
 
     settings = _settings(
         model=shape,
+        threads_per_worker=threads_per_worker,
         device=device,
         dtype=dtype,
         quantization=quantization,
@@ -60,7 +70,55 @@ def kernels(
         max_model_len=context,
     )
     figures = list(kvbench.kernels.measure(settings, _whole_machine(settings), batch or (), context))
+    if profile:
+        figures.append(kvbench.profiling.save_profile(settings, _whole_machine(settings), context, profile))
     _print(figures + (kvbench.transports.measure(settings) if transports else []), as_json)
+
+
+@bench.command()
+def batching(
+    shape: Shape = "smollm2-135m",
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=4096, help="A batch size; may be repeated. 16 by default.")
+    ] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Batch sizes 1, 2, 4 and so on to 64.")] = False,
+    policy: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(POLICIES)}; may be repeated. All by default.")
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Simulate this preset or profile, and do not run the engine.")
+    ] = None,
+    input_tokens: Annotated[
+        int, typer.Option(min=1, help="Prompts have from a tenth of this to this.")
+    ] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, help="The same for replies.")] = 64,
+    trace: Annotated[Path | None, typer.Option(help="Take the lengths from this trace instead.")] = None,
+    length_scale: Annotated[float, typer.Option(help="Multiply the lengths by this.")] = 1,
+    requests: Annotated[int | None, typer.Option(min=1, max=100_000, help="6 batches by default.")] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="Poisson arrivals a second; by default all at once.")
+    ] = None,
+    window_ms: Annotated[
+        float, typer.Option(help="How long dynamic and bucketed wait to fill a batch.")
+    ] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Compare static, dynamic, length-bucketed and continuous batching on one engine, real or simulated."""
+    check_positive(rate=rate, length_scale=length_scale, window_ms=window_ms)
+    if unknown := set(policy or ()) - set(POLICIES):
+        raise StartupError(f"no policy is called {unknown.pop()!r}; there are {', '.join(POLICIES)}")
+    if sweep and batch:
+        raise StartupError("give --batch or --sweep, not both")
+    from kvbench.batching.comparison import HEADINGS, Mix, cells_of, compare
+
+    mix = Mix(trace, input_tokens, output_tokens, length_scale, requests, rate)
+    settings, sizes = _settings(model=shape), batch or ([1 << power for power in range(7)] if sweep else [16])
+    rows = compare(settings, gpu or _whole_machine(settings), mix, sizes, policy or POLICIES, window_ms / 1e3)
+    if as_json:
+        print("\n".join(json.dumps(row._asdict()) for row in rows))
+    else:
+        print_table(HEADINGS, map(cells_of, rows))
+        print(f"Simulated on {gpu}." if gpu else "Measured on this machine, with random weights.")
 
 
 @bench.command()

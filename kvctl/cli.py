@@ -8,6 +8,7 @@ import typer
 from kvctl.batch.command import batch
 from kvctl.bench_commands import bench
 from kvctl.client_commands import chat, drain, generate, status
+from kvctl.plan_command import plan
 from kvctl.ray_commands import ray
 from kvctl.server_commands import router, serve, worker
 from kvrelay.errors import KvrelayError
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, router, worker, generate, chat, batch, status, drain):
+for command in (serve, router, worker, generate, chat, batch, status, drain, plan):
     app.command()(command)
 app.add_typer(ray, name="ray")
 app.add_typer(bench, name="bench")

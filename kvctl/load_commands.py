@@ -75,7 +75,7 @@ def serve(
     if url and (tls or ca_certs) and not url.strip().lower().startswith("https:"):
         raise StartupError("--url: must begin with https:// for --tls or --ca-certs")
     if output:
-        _check_writable(output)
+        check_writable(output)
     options = Options(
         workload=workload,
         trace=trace,
@@ -141,7 +141,7 @@ def _report(benchmark: Benchmark, label: str | None, output: Path | None, as_jso
     return 0 if (report["goodput"]["rate"] if report["goodput"] else report["result"]["completed"]) else 1
 
 
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     """Now, rather than after a long run."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise StartupError(f"cannot write {path}: it must be a file, in a folder that can be written")

@@ -36,12 +36,8 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
     """The config comes first, so that an unsupported model is refused before its weights download."""
     if settings.log_format == "json":
         disable_progress_bars()
-    folder = Path(settings.model).expanduser()
-    is_local, wants_weights = folder.is_dir(), weights and settings.load_format != "dummy"
-    if not is_local:
-        folder = _fetch_config(settings).parent
-    _check_supported(settings, folder / "config.json")
-    if not is_local:
+    folder, wants_weights = locate_config(settings), weights and settings.load_format != "dummy"
+    if not Path(settings.model).expanduser().is_dir():
         with explained(f"cannot download {settings.model}"):
             # The snapshot's folder is named for its commit, which cannot change meanwhile.
             patterns = _TEXT_FILES + _WEIGHT_FILES * wants_weights
@@ -51,6 +47,15 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
             f"{settings.model} has no model.safetensors; --load-format dummy runs without weights"
         )
     return folder.absolute()
+
+
+def locate_config(settings: Settings) -> Path:
+    """A folder that holds at least the model's config.json."""
+    folder = Path(settings.model).expanduser()
+    if not folder.is_dir():
+        folder = _fetch_config(settings).parent
+    _check_supported(settings, folder / "config.json")
+    return folder
 
 
 def locate_draft(settings: Settings, target: Path | None = None) -> Path | None:

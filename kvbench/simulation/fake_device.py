@@ -71,7 +71,7 @@ class FakeDevice:
 
 
 class HollowDevice(FakeDevice):
-    """Stores and checks nothing, so that long sequences cost no more than short ones."""
+    """Stores and checks nothing, and always draws 0, so that long sequences cost no more than short ones."""
 
     def read(self, blocks: Sequence[int], positions: range) -> list[Kv]:
         return [()] * len(positions)
@@ -79,5 +79,5 @@ class HollowDevice(FakeDevice):
     def write(self, blocks: Sequence[int], positions: range, values: Sequence[Kv]) -> None:
         pass
 
-    def _run_chunk(self, chunk: Chunk) -> list[int]:
-        return [_next_token((), draw) for draw in chunk.draws]
+    def run(self, plan: Plan) -> Sampled:
+        return Sampled([[0] * len(chunk.draws) for chunk in plan])

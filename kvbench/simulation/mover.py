@@ -81,7 +81,8 @@ class Mover:
             self._node.hooks.piece_read.fire(want.key, region.tokens, values)
             end.send(Piece(region, values))
             outgoing.sent, outgoing.is_busy = region.tokens.stop, True
-            self._node.after(self._node.timing.piece(len(values)), self._send_next, end)
+            seconds = self._node.timing.piece(self._node.address, end.far_address, len(values))
+            self._node.after(seconds, self._send_next, end)
 
     def _stop_sending(self, end: End) -> None:
         self.outgoing.pop(end, None)

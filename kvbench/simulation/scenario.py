@@ -105,6 +105,6 @@ def _draw_timing(rng: Random) -> Timing:
     return Timing(
         step=lambda address, plan: step_seconds(address) * (0.7 + 0.1 * sum(map(len, plan))) * jitter(),
         link=lambda source, target: link_seconds(source, target) * jitter(),
-        piece=lambda tokens: tokens * token_seconds * jitter(),
+        piece=lambda source, target, tokens: tokens * token_seconds * jitter(),
         report=lambda: 0.002 * jitter(),
     )

@@ -10,7 +10,7 @@ from kvengine.plan import Plan
 class Timing:
     step: Callable[[str, Plan], float]  # On the worker at this address.
     link: Callable[[str, str], float]  # For a message from one address to another.
-    piece: Callable[[int], float]  # To send the KV of this many tokens.
+    piece: Callable[[str, str, int], float]  # For the KV of this many tokens, likewise.
     report: Callable[[], float]  # From a change to its report. Changes in between share the report.
     tick: float = 0.1
     reconnect: float = 0.1

@@ -46,11 +46,13 @@ class WorkerSpec:
 
 
 class Worker(Node):
+    state_kind: type[WorkerState] = WorkerState
+
     def __init__(self, network: Network, spec: WorkerSpec) -> None:
         super().__init__(network, spec.address)
         self.spec, self._info = spec, spec.info()
         speculator = Speculator(Lookup()) if spec.guesses else None
-        self.state = WorkerState(ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id, speculator)
+        self.state = self.state_kind(ROLES[spec.role], spec.limits, GEOMETRY, self._info.kv_id, speculator)
         self.state.scheduler.swap.time_copies(1, spec.seconds_per_swap)
         self.device = (FakeDevice if spec.checks_kv else HollowDevice)(spec.limits.block_size)
         self.mover = Mover(self, self.state, self.device, spec.piece_tokens, self._announce)

@@ -9,13 +9,15 @@ from transformers import AutoModelForCausalLM
 from kvbench import overload
 from kvbench.figures import Figure
 from kvbench.gpu_check import Part, check
-from kvbench.kernels import _work
+from kvbench.planner.chips import read_profile
+from kvbench.planner.model import footprint_of
 from kvbench.shapes import model_folder
 from kvbench.speculation import read_prompts
 from kvengine.models.spec import read_config, spec_of
 from kvengine.models.tensors import parameters
-from kvengine.plan import GREEDY, Chunk
+from kvengine.plan import GREEDY, Chunk, work_of
 from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
 from tests.support.models import save_tiny_model
 from tests.support.processes import run
 
@@ -23,6 +25,7 @@ from tests.support.processes import run
 @pytest.mark.parametrize(
     ("shape", "count"),
     [
+        ("llama-2-7b", 6_738_415_616),
         ("llama-3-8b", 8_030_261_248),
         ("qwen3-8b", 8_190_735_360),
         ("smollm2-135m", 134_515_008),
@@ -38,21 +41,22 @@ def test_shapes_have_the_published_sizes(shape, count):
 
 def test_the_floor_counts_each_weight_and_the_context_once():
     with model_folder("smollm2-135m") as folder:
-        spec = spec_of(read_config(folder))
-    size, flops = _work(spec, [Chunk("", 999, [0], [], (GREEDY,))] * 2, lambda name: 2, 23_040)
-    assert size == 2 * 134_515_008 + 2 * 1000 * 23_040
-    assert flops == 2 * (2 * 134_515_008 + 30 * 4 * 576 * 1000)
+        model = footprint_of(folder, Settings(model="any"))
+    effort = model.effort(work_of([Chunk("", 999, [0], [], (GREEDY,))] * 2))
+    assert effort == (2 * 134_515_008, 2 * 2 * 134_515_008, 2 * 1000 * 23_040, 2 * 30 * 4 * 576 * 1000)
 
 
-def test_bench_kernels_reports_steps_and_transports():
-    result = run("bench", "kernels", "tiny", "--device", "cpu", "--batch", 3, "--context", 40, "--json")
+def test_bench_kernels_reports_steps_and_transports_and_saves_a_profile(tmp_path):
+    flags = "--device", "cpu", "--batch", 3, "--context", 40, "--threads-per-worker", 1, "--json"
+    result = run("bench", "kernels", "tiny", *flags, "--profile", tmp_path / "cpu.json")
+    assert read_profile(tmp_path / "cpu.json").cpu_threads == 1
     scores = {figure["name"]: figure["score"] for figure in map(json.loads, result.stdout.splitlines())}
     assert scores.pop("nccl transport") is None
     steps, transports = (
         ["decode 3 x 40", "the same, with top-p", "a prompt of 40 beside 0 streams", "prefill 120"],
         [f"{name} transport" for name in ("grpc", "ipc", "gloo")],
     )
-    assert list(scores) == ["memory bandwidth", "matrix rate", *steps, *transports]
+    assert list(scores) == ["memory bandwidth", "matrix rate", *steps, "profile", *transports]
     assert all(score > 0 for score in scores.values())
 
 

@@ -1,0 +1,1 @@
+"""`kvrelay bench batching`: the older ways to batch, as baselines for continuous batching."""

@@ -1,0 +1,81 @@
+"""A layout as a config file and as Helm values, and back from a config file."""
+
+import math
+from typing import Any
+
+import yaml
+
+from kvbench.planner.layout import Layout, Pool
+from kvbench.planner.question import Question
+from kvbench.planner.rig import Rig, StepLimits
+from kvengine.sizing import step_limits
+from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
+
+# Well under what one router was measured to carry, in docs/performance.md.
+_TOKENS_PER_ROUTER = 10_000
+_PASSED_ON = ("dtype", "quantization", "kv_cache_dtype")
+
+
+def config_file(layout: Layout, settings: Settings) -> str:
+    values: dict[str, Any] = {"model": settings.model} | (
+        {"revision": settings.revision} if settings.revision else {}
+    )
+    values |= _settings(layout, settings)
+    for role, (rig, workers) in (("prefill", layout.prefill), ("decode", layout.decode)):
+        values[f"{role}-workers"] = workers
+        if workers and rig.width > 1:
+            values[f"{role}-tensor-parallel-size"] = rig.width
+    chip = layout.decode.rig.chip
+    values |= {"device": "cuda"} if chip.is_gpu else {"device": "cpu", "threads-per-worker": chip.cpu_threads}
+    return _dump(f"For `kvrelay serve --config` or `kvrelay ray up --config`: {layout}.", values)
+
+
+def helm_values(layout: Layout, settings: Settings, tokens_per_second: float) -> str:
+    values: dict[str, Any] = {
+        "model": {"name": settings.model, "revision": settings.revision or ""},
+        "settings": _settings(layout, settings),
+        "router": {"replicas": max(2, math.ceil(tokens_per_second / _TOKENS_PER_ROUTER))},
+    }
+    are_unlike = len({rig.chip for rig, _ in layout.pools.values()}) > 1
+    for role, (rig, workers) in (("prefill", layout.prefill), ("decode", layout.decode)):
+        pool = values[role] = dict[str, Any](replicas=workers, gpus=rig.width * rig.chip.is_gpu)
+        if not rig.chip.is_gpu:
+            pool["resources"] = {"limits": {"cpu": rig.chip.cpu_threads}}
+        elif are_unlike:
+            pool["nodeSelector"] = {"nvidia.com/gpu.product": rig.chip.product}
+    return _dump(
+        f"{layout}. Add image.repository and image.tag and, for a hub model, a commit as model.revision.",
+        values,
+    )
+
+
+def layout_of(settings: Settings, question: Question) -> Layout:
+    """The first of the question's chips is for prefill, and the last for decode."""
+    if settings.throughput_workers or settings.speculative != "none" or settings.decode_speculative:
+        raise StartupError(
+            "--check cannot simulate a throughput pool or speculation; leave them out of the file"
+        )
+    prefill, decode = (
+        Pool(Rig(question.model, chip, settings.width_of(role)), settings.workers_in(role))
+        for role, chip in (("prefill", question.chips[0]), ("decode", question.chips[-1]))
+    )
+    layout = Layout(
+        settings.placement, prefill, decode, StepLimits(*step_limits(settings, is_gpu=decode.rig.chip.is_gpu))
+    )
+    for rig, _ in layout.pools.values():
+        question.check_width(rig.width)
+        if rig.kv_tokens(layout.limits) < question.lengths.longest:
+            raise StartupError(question.why_it_does_not_fit(rig, layout.limits))
+    return layout
+
+
+def _settings(layout: Layout, settings: Settings) -> dict[str, Any]:
+    values = {"placement": layout.placement, **layout.limits._asdict()}
+    values |= settings.model_dump(include={"ttft_target_ms", "tpot_target_ms"})
+    values |= settings.model_dump(include=set(_PASSED_ON), exclude_defaults=True)
+    return {name.replace("_", "-"): value for name, value in values.items()}
+
+
+def _dump(comment: str, values: dict[str, Any]) -> str:
+    return f"# {' '.join(comment.split())}\n{yaml.safe_dump(values, sort_keys=False)}"

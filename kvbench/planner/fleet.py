@@ -1,0 +1,120 @@
+"""`python -m kvbench.planner.fleet TRACE [TRACE]`: each placement's goodput on a simulated fleet of one size.
+
+With two traces, the load alternates between them.
+"""
+
+import argparse
+import gc
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from kvbench.load.request import Request
+from kvbench.load.traces import read_trace
+from kvbench.planner.chips import find_chip
+from kvbench.planner.layout import Layout, Pool
+from kvbench.planner.model import footprint_of
+from kvbench.planner.rig import Rig
+from kvbench.planner.roofline import least_seconds
+from kvbench.planner.traffic import Traffic
+from kvbench.planner.trial import Terms, Trial
+from kvbench.shapes import model_folder
+from kvrelay.config import load_settings
+from kvrelay.settings import Placement
+
+# The rates tried are the ceiling's, less this factor each time.
+_RUNG, _RUNGS = 1.025, 64
+_BUDGETS = (768, 1024, 512, 384, 256)
+_SPLITS_TO_TRY = 4
+
+
+class Fleet:
+    def __init__(self, rig: Rig, workers: int, phases: Sequence[Traffic], terms: Terms) -> None:
+        self._rig, self._workers, self._phases, self._terms = rig, workers, phases, terms
+        self._least = [least_seconds(rig, one.lengths(), rig.default_limits) for one in phases]
+        # No placement can keep up with more, in the heaviest phase.
+        self.ceiling = workers / max(one.together for one in self._least)
+
+    def layouts(self, placement: Placement) -> list[Layout]:
+        rig, workers, limits = self._rig, self._workers, self._rig.default_limits
+
+        def split(prefillers: int) -> Layout:
+            return Layout(placement, Pool(rig, prefillers), Pool(rig, workers - prefillers), limits)
+
+        def load(prefillers: int) -> float:
+            return max(
+                max(one.prefill / prefillers, one.decode / (workers - prefillers)) for one in self._least
+            )
+
+        if placement == "colocated":
+            return [replace(split(0), limits=limits._replace(max_num_batched_tokens=one)) for one in _BUDGETS]
+        if placement == "strict":
+            return [*map(split, sorted(range(1, workers), key=load)[:_SPLITS_TO_TRY])]
+        return [split(workers // 2)]
+
+    def passes(self, layout: Layout, rate: float, phase_seconds: float) -> bool:
+        requests: list[Request] = []
+        for index, phase in enumerate(self._phases):
+            start, first = index * phase_seconds, len(requests)
+            requests += [
+                replace(one, number=first + one.number, arrival_seconds=start + one.arrival_seconds)
+                for one in phase.at_rate(rate, round(rate * phase_seconds))
+            ]
+        result = Trial(layout, self._terms, requests, len(requests) // 5 * (len(self._phases) == 1)).run()
+        verdict = f"passed, with {result.share_meeting_targets:.1%}" if result.passed else "failed"
+        print(f"  {rate:.1f} requests/s for {phase_seconds:g} s on {_name(layout)}: {verdict}", flush=True)
+        return result.passed
+
+
+def _highest(layouts: list[Layout], passes: Callable[[Layout, int], bool]) -> tuple[int, Layout]:
+    """Bisects for the first rung that any layout passes. One that fails a rung is tried no higher."""
+    failed, passed, best = -1, _RUNGS, layouts[0]
+    while passed - failed > 1:
+        rung = failed + max(1, (passed - failed) // 3)  # A failure shows sooner, so it leans towards those.
+        if found := next((one for one in layouts if passes(one, rung)), None):
+            passed, best, layouts = rung, found, layouts[layouts.index(found) :]
+        else:
+            failed = rung
+    return passed, best
+
+
+def _name(layout: Layout) -> str:
+    return f"{layout.placement}, {layout}, steps of {layout.limits.max_num_batched_tokens}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, nargs="+")
+    parser.add_argument("--model", default="llama-3-8b")
+    parser.add_argument("--gpu", default="h100")
+    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--ttft-target-ms", type=float, default=500)
+    parser.add_argument("--tpot-target-ms", type=float, default=25)
+    parser.add_argument("--link-gb-per-second", type=float, default=50)
+    parser.add_argument("--placement", choices=get_args(Placement), action="append")
+    parser.add_argument("--seconds", type=float, default=25, help="of each trace, in the search")
+    parser.add_argument("--period", type=float, help="of each trace, in trials that confirm the result")
+    options = parser.parse_args()
+    with model_folder(options.model) as folder:
+        rig = Rig(footprint_of(folder, load_settings({"model": options.model})), find_chip(options.gpu))
+    terms = Terms(
+        options.ttft_target_ms / 1e3, options.tpot_target_ms / 1e3, options.link_gb_per_second * 1e9
+    )
+    fleet = Fleet(rig, options.workers, [Traffic(read_trace(path)) for path in options.traces], terms)
+    rates = [fleet.ceiling / _RUNG**rung for rung in range(_RUNGS)] + [math.nan]
+    print(f"The ceiling is {fleet.ceiling:.1f} requests/s.")
+    gc.freeze()
+    gc.set_threshold(50_000)
+    for placement in options.placement or get_args(Placement):
+        rung, layout = _highest(
+            fleet.layouts(placement), lambda one, rung: fleet.passes(one, rates[rung], options.seconds)
+        )
+        while options.period and rung < _RUNGS and not fleet.passes(layout, rates[rung], options.period):
+            rung += 1
+        print(f"Simulated goodput: {rates[rung]:.1f} requests/s on {_name(layout)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""What a plan is asked, and which rigs could have a part in the answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kvbench.planner.chips import PRESETS, Chip, preset
+from kvbench.planner.footprint import Footprint
+from kvbench.planner.rig import Rig, StepLimits, decode_work
+from kvbench.planner.roofline import first_token_seconds, point
+from kvbench.planner.traffic import Lengths, Traffic
+from kvbench.planner.trial import Terms
+from kvengine.ranks import check_width
+from kvrelay.errors import StartupError
+
+_WIDEST = 8  # One host's GPUs.
+GB = 1e9
+
+
+@dataclass(frozen=True)
+class Question:
+    model: Footprint
+    chips: Sequence[Chip]
+    traffic: Traffic
+    rate: float
+    terms: Terms
+    width: int | None = None  # By default, any.
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        return self.traffic.lengths()
+
+    @property
+    def rigs(self) -> list[Rig]:
+        widths = [self.width] if self.width else [one for one in self.model.ranks if one <= _WIDEST]
+        return [Rig(self.model, chip, one) for chip in self.chips for one in (widths if chip.is_gpu else [1])]
+
+    def fits(self, rig: Rig) -> bool:
+        return rig.kv_tokens(rig.default_limits) >= self.lengths.longest
+
+    def can_prefill(self, rig: Rig) -> bool:
+        return self.fits(rig) and self._first_token_seconds(rig) <= self.terms.ttft_seconds
+
+    def can_decode(self, rig: Rig) -> bool:
+        return self.fits(rig) and self._lone_step_seconds(rig) <= self.terms.tpot_seconds
+
+    def why_not(self) -> str | None:
+        """Why no number of workers would do, with the target that they could meet."""
+        if not (fitting := [rig for rig in self.rigs if self.fits(rig)]):
+            rig = max(self.rigs, key=lambda rig: rig.memory(rig.default_limits).kv / rig.kv_token_bytes)
+            return self.why_it_does_not_fit(rig, rig.default_limits)
+        if not any(map(self.can_decode, fitting)):
+            rig = min(fitting, key=self._lone_step_seconds)
+            return (
+                f"no batch meets --tpot-target-ms {1e3 * self.terms.tpot_seconds:g}: at best, on {rig}, a "
+                f"lone stream's step takes {_rounded_up_ms(self._lone_step_seconds(rig))} ms, bound by "
+                f"{point(rig, 1, self.lengths.context).bound_by}"
+            )
+        if not any(map(self.can_prefill, fitting)):
+            rig = min(fitting, key=self._first_token_seconds)
+            return (
+                f"no layout meets --ttft-target-ms {1e3 * self.terms.ttft_seconds:g}: at best, on {rig}, a "
+                f"prompt of {self.lengths.long_prompt:,} tokens takes "
+                f"{_rounded_up_ms(self._first_token_seconds(rig))} ms with nothing else running"
+            )
+        return None
+
+    def why_it_does_not_fit(self, rig: Rig, limits: StepLimits) -> str:
+        weights, kv, overhead, _ = rig.memory(limits)
+        return (
+            f"the model does not fit {rig}: each device needs {weights / GB:,.1f} GB for weights, "
+            f"{self.lengths.longest * rig.kv_token_bytes / GB:,.1f} for the KV of the longest request "
+            f"({self.lengths.longest:,} tokens) and {overhead / GB:.1f} to run, and may use "
+            f"{(weights + kv + overhead) / GB:,.1f}"
+        )
+
+    def check_width(self, width: int) -> None:
+        check_width(width, list(self.model.ranks), "does not divide the model")
+
+    def check(self, quantised: dict[str, Footprint]) -> None:
+        """Refuses a hopeless question, with the single changes that would help. `quantised` is by flag."""
+        self.check_width(self.width or 1)
+        if not (reason := self.why_not()):
+            return
+        widths = sorted(self.model.ranks, key=lambda one: abs(one - (self.width or 1)))
+        presets = sorted(map(preset, PRESETS), key=lambda chip: chip.hourly_price)
+        changes = (
+            {f"--tensor-parallel-size {one}": replace(self, width=one) for one in widths},
+            {flag: replace(self, model=model) for flag, model in quantised.items()},
+            {f"--gpu {chip.name}": replace(self, chips=[chip]) for chip in presets},
+        )
+        nearest = [
+            next((flag for flag, asked in kind.items() if not asked.why_not()), None) for kind in changes
+        ]
+        if ways := [flag for flag in nearest if flag]:
+            raise StartupError(f"{reason}. The nearest that would work: {', or '.join(ways)}")
+        way = (
+            "raise the target above that"
+            if any(map(self.fits, self.rigs))
+            else "shorten the requests, or change several"
+        )
+        raise StartupError(f"{reason}. No other width, quantisation or GPU is enough by itself: {way}")
+
+    def _lone_step_seconds(self, rig: Rig) -> float:
+        work = decode_work(1, self.lengths.context)
+        return max(rig.step_seconds(work), *rig.roofline(work))
+
+    def _first_token_seconds(self, rig: Rig) -> float:
+        """A trace's shared prefixes are taken to shorten every prompt alike."""
+        lengths = self.lengths
+        return first_token_seconds(
+            rig, max(1, round(lengths.long_prompt * lengths.uncached / lengths.prompt))
+        )
+
+
+def _rounded_up_ms(seconds: float) -> str:
+    return f"{1e3 * seconds + 0.05:.1f}"

@@ -1,0 +1,106 @@
+"""One worker's hardware with a model on it: how long its steps take, and what its memory holds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvbench.planner.chips import Chip
+from kvbench.planner.footprint import Footprint
+from kvengine.sizing import Budget, step_limits
+from kvrelay.settings import Settings
+from kvrelay.step_time import Work
+
+_ALL_REDUCE_SECONDS = 12e-6  # Assumed, for a small one.
+_DEFAULTS = Settings.model_construct(model="")
+
+
+class Memory(NamedTuple):
+    """Bytes on each chip."""
+
+    weights: float
+    kv: float  # Below 0 if the rest does not fit.
+    overhead: float
+    unused: float
+
+
+class StepLimits(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rig:
+    model: Footprint
+    chip: Chip
+    width: int = 1
+
+    def __str__(self) -> str:
+        return self.chip.name if self.width == 1 else f"{self.width} x {self.chip.name}"
+
+    @property
+    def hourly_price(self) -> float:
+        return self.width * self.chip.hourly_price
+
+    @property
+    def kv_token_bytes(self) -> int:
+        """On each chip."""
+        return self.model.ranks[self.width].kv_per_token
+
+    @property
+    def default_limits(self) -> StepLimits:
+        return StepLimits(*step_limits(_DEFAULTS, is_gpu=self.chip.is_gpu))
+
+    def memory(self, limits: StepLimits) -> Memory:
+        model, total = self.model, int(self.chip.memory_bytes)
+        budget = (
+            Budget.of_gpu(total, _DEFAULTS.gpu_memory_utilization, 1)
+            if self.chip.is_gpu
+            else Budget.of_host(total)
+        )
+        scratch = limits.max_num_batched_tokens * model.token_scratch_bytes / self.width
+        overhead = budget.runtime + scratch + limits.max_num_seqs * model.sequence_scratch_bytes
+        weights = model.ranks[self.width].weights
+        kv = (budget.size - weights - overhead) * budget.pool_share
+        return Memory(weights, kv, overhead, total - weights - overhead - kv)
+
+    def kv_tokens(self, limits: StepLimits) -> int:
+        return max(0, int(self.memory(limits).kv / self.kv_token_bytes))
+
+    def roofline(self, work: Work) -> tuple[float, float]:
+        """Seconds to read a step's bytes, and to do its arithmetic. The greater is its time."""
+        weights, products, kv, attention = self._rank_effort(work)
+        exchange, chip = self._exchange_seconds(work.tokens), self.chip
+        return (weights + kv) / chip.bandwidth + exchange, (
+            products + attention
+        ) / chip.matrix_rate + exchange
+
+    def step_seconds(self, work: Work) -> float:
+        """Finer than the roofline: attention follows the products, and each hides only part of its reads."""
+        (weights, products, kv, attention), chip = self._rank_effort(work), self.chip
+        seconds = _overlapped(weights / chip.bandwidth, products / chip.matrix_rate, chip.overlap)
+        seconds += _overlapped(kv / chip.kv_bandwidth, attention / chip.attention_rate, chip.overlap)
+        fixed = self.model.layers * chip.layer_seconds + work.sequences * chip.sequence_seconds
+        return seconds + fixed + self._exchange_seconds(work.tokens)
+
+    def _rank_effort(self, work: Work) -> tuple[float, float, float, float]:
+        effort = self.model.effort(work)
+        if (width := self.width) == 1:
+            return effort
+        kv_share = self.kv_token_bytes / self.model.ranks[1].kv_per_token  # Ranks may hold copies of a head.
+        weights, products, kv, attention = effort
+        return weights / width, products / width, kv * kv_share, attention / width
+
+    def _exchange_seconds(self, tokens: float) -> float:
+        """Two ring all-reduces in each layer."""
+        if (width := self.width) == 1:
+            return 0
+        sent = 2 * (width - 1) / width * tokens * self.model.hidden_bytes
+        return 2 * self.model.layers * (_ALL_REDUCE_SECONDS + sent / self.chip.peer_bandwidth)
+
+
+def decode_work(batch: float, context: float) -> Work:
+    return Work(1, batch, batch, batch * context, batch * context)
+
+
+def _overlapped(reading: float, computing: float, order: float) -> float:
+    norm: float = (reading**order + computing**order) ** (1 / order)
+    return norm

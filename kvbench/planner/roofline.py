@@ -1,0 +1,98 @@
+"""What follows from bytes and arithmetic alone, with no queue and no scheduler."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kvbench.planner.rig import Memory, Rig, StepLimits, decode_work
+from kvbench.planner.traffic import Lengths
+from kvrelay.step_time import Work
+
+_MOST_SEQUENCES = 1 << 16
+_BLOCK_SIZE = 16
+# At the knee, twice the batch gives only a third more tokens.
+_KNEE_SLOWDOWN = 1.5
+
+
+class Point(NamedTuple):
+    batch: int
+    step_ms: float
+    tokens_per_second_per_gpu: float
+    bound_by: Literal["bandwidth", "compute"]
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Of a worker that only decodes. Each count is a batch size."""
+
+    memory: Memory
+    kv_bytes_per_sequence: float  # On each chip.
+    fits: int
+    fits_unpaged: int  # If each sequence reserved the model's whole context.
+    meets_target: int
+    knee: int
+    best: Point | None  # The largest batch that fits and meets the target.
+    limit: Literal["memory", "bandwidth", "compute"]
+    curve: list[Point]
+
+
+def point(rig: Rig, batch: int, context: float) -> Point:
+    reading, computing = rig.roofline(decode_work(batch, context))
+    seconds = max(reading, computing)
+    return Point(
+        batch, 1e3 * seconds, batch / seconds / rig.width, "compute" if computing > reading else "bandwidth"
+    )
+
+
+def roofline(rig: Rig, lengths: Lengths, tpot_seconds: float) -> Roofline:
+    def step_ms(batch: int) -> float:
+        return point(rig, batch, lengths.context).step_ms
+
+    batches, pool = range(1, _MOST_SEQUENCES), rig.kv_tokens(rig.default_limits)
+    # Half of a sequence's last block is empty, and one more is kept for it to grow into.
+    held = lengths.context + 1.5 * _BLOCK_SIZE
+    fits = max(1, int(pool / held)) if lengths.longest <= pool else 0
+    meets_target = bisect_right(batches, 1e3 * tpot_seconds, key=step_ms)
+    knee = next(
+        (one for one in batches if step_ms(2 * one) >= _KNEE_SLOWDOWN * step_ms(one)), _MOST_SEQUENCES
+    )
+    best = point(rig, largest, lengths.context) if (largest := min(fits, meets_target)) else None
+    shown = {1 << power for power in range(max(64, 2 * fits).bit_length())} | {largest or 1}
+    return Roofline(
+        memory=rig.memory(rig.default_limits),
+        kv_bytes_per_sequence=lengths.context * rig.kv_token_bytes,
+        fits=fits,
+        fits_unpaged=pool // max(rig.model.max_positions, lengths.longest),
+        meets_target=meets_target,
+        knee=knee,
+        best=best,
+        limit="memory" if fits < max(1, meets_target) else point(rig, largest + 1, lengths.context).bound_by,
+        curve=[point(rig, batch, lengths.context) for batch in sorted(shown)],
+    )
+
+
+def first_token_seconds(rig: Rig, prompt_tokens: int) -> float:
+    """On an idle worker."""
+    chunk = rig.default_limits.max_num_batched_tokens
+    spans = ((start, min(chunk, prompt_tokens - start)) for start in range(0, prompt_tokens, chunk))
+    return sum(rig.step_seconds(Work.of([span])) for span in spans)
+
+
+class Seconds(NamedTuple):
+    """The least of a worker's time that a request takes."""
+
+    prefill: float
+    decode: float
+    together: float  # Where its tokens ride in steps that read the weights anyway.
+
+
+def least_seconds(rig: Rig, lengths: Lengths, limits: StepLimits) -> Seconds:
+    batch, chunk = limits
+    share, later = chunk / lengths.uncached, lengths.output - 1
+    full_step = Work(1, chunk, min(chunk, share), share * lengths.prompt, share * lengths.pairs)
+    prefill = rig.step_seconds(full_step) / share
+    decode = later * rig.step_seconds(decode_work(batch, lengths.context)) / batch
+    read = later * lengths.context
+    request = Work(0, lengths.uncached + later, lengths.output, lengths.prompt + read, lengths.pairs + read)
+    share = min(chunk / request.tokens, batch / request.sequences)
+    return Seconds(prefill, decode, rig.step_seconds(Work(*(share * amount for amount in request))) / share)

@@ -1,0 +1,137 @@
+"""An answer in sentences and tables, for the terminal and the report alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvbench.planner.answer import Json
+from kvbench.planner.question import GB
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+
+
+Part = str | Table
+
+
+def question_parts(answer: Json) -> Iterator[Part]:
+    tokens = answer["tokens"]
+    yield (
+        f"{answer['model']} at {answer['rate']:.4g} requests/s, of {tokens['prompt']:,.0f} tokens in and "
+        f"{tokens['output']:,.0f} out. 90% of requests must get their first token within "
+        f"{answer['ttft_target_ms']:g} ms, and then average {answer['tpot_target_ms']:g} ms a token or less."
+    )
+    for gpu in answer["gpus"]:
+        source = "a measured profile" if gpu["is_measured"] else "an estimate from its datasheet"
+        yield (
+            f"{gpu['name']} is {source}: {gpu['memory_bytes'] / GB:,.0f} GB, and an effective "
+            f"{gpu['bandwidth'] / GB:,.0f} GB/s and {gpu['matrix_rate'] / 1e12:,.3g} TFLOP/s, at an assumed "
+            f"${gpu['hourly_price']:.2f} an hour."
+        )
+    yield from answer["notes"]
+
+
+def roofline_parts(answer: Json, roofline: Json) -> Iterator[Part]:
+    memory, best = roofline["memory"], roofline["best"]
+    yield (
+        f"Roofline of decoding on {roofline['worker']}. Each device has {memory['weights'] / GB:,.1f} GB of "
+        f"weights, {memory['overhead'] / GB:.1f} of overhead and {max(0, memory['kv']) / GB:,.1f} for KV. A "
+        f"sequence of {answer['tokens']['context']:,.0f} tokens takes "
+        f"{roofline['kv_bytes_per_sequence'] / GB:.3g} GB, so {roofline['fits']:,} fit, against "
+        f"{roofline['fits_unpaged']:,} if each reserved the whole context."
+    )
+    if best:
+        yield (
+            f"The largest batch that fits and meets the target is {best['batch']:,}, limited by "
+            f"{roofline['limit']}. The knee is at {roofline['knee']:,}: past it, twice the batch gives under "
+            "a third more tokens."
+        )
+    yield Table(
+        ["Stored", "Weights, GB", "Fit", "Meet target", "Batch", "Limit", "Step, ms", "Tokens/s per GPU"],
+        [_roofline_row(name, one) for name, one in ({"as given": roofline} | roofline["quantised"]).items()],
+    )
+
+
+def search_parts(answer: Json) -> Iterator[Part]:
+    search = answer["search"]
+    if not (cheapest := search["cheapest"]):
+        yield f"Simulated: none of the {len(search['tried'])} layouts tried meets the targets."
+        if search["tried"]:
+            yield "This came nearest; raise the target that it misses, or add a faster --gpu."
+            yield layouts_table([max(search["tried"], key=lambda one: one["share_meeting_targets"])])
+    else:
+        yield f"Simulated: the cheapest layout of each placement, of {len(search['tried'])} tried."
+        yield layouts_table(cheapest)
+        yield from _verdict(cheapest)
+    if search["cells"] > 1:
+        yield f"Each was simulated as one of {search['cells']:,} equal cells, so a few workers fewer may do."
+    if not search["is_complete"]:
+        yield "Time ran out before every placement had a layout; raise --search-seconds."
+
+
+def check_parts(answer: Json) -> Iterator[Part]:
+    check = answer["check"]
+    yield (
+        f"Simulated: it {'meets' if check['passed'] else 'misses'} the targets. It served "
+        f"{check['requests']:,} requests in {check['seconds']:,.0f} s, at "
+        f"{check['output_tokens_per_second']:,.0f} output tokens/s, and found {check['cached_share']:.0%} of "
+        "prompt tokens cached."
+    )
+    yield layouts_table([check])
+
+
+def layouts_table(layouts: list[Json]) -> Table:
+    headings = "Placement|Workers|Batch|Step tokens|Met|First token p90|Per token p90|Goodput|$/hour|$/M out"
+    return Table(headings.split("|"), [*map(_layout_row, layouts)])
+
+
+def _verdict(cheapest: list[Json]) -> Iterator[str]:
+    best = cheapest[0]
+    tied = [one["placement"] for one in cheapest[1:] if one["dollars_per_hour"] == best["dollars_per_hour"]]
+    if best["gpus"] == max(pool["tensor_parallel_size"] for pool in best["pools"].values()):
+        verdict = "One worker is enough, so there is nothing to split"
+    elif best["placement"] == "colocated":
+        verdict = "Colocated serving wins: splitting the phases does not pay here"
+    else:
+        verdict = f"{best['placement'].capitalize()} placement wins"
+    yield (
+        f"{verdict}. {' and '.join(tied).capitalize()} would cost the same, with no more goodput."
+        if tied
+        else f"{verdict}."
+    )
+    yield (
+        f"Use {best['layout']}, with --placement {best['placement']}. At this rate, a million output tokens "
+        f"cost ${best['dollars_per_million_output_tokens']:.3g}, or a million tokens in and out "
+        f"${best['dollars_per_million_tokens']:.3g}."
+    )
+
+
+def _roofline_row(name: str, roofline: Json) -> list[str]:
+    best = roofline["best"]
+    return [
+        name,
+        f"{roofline['memory']['weights'] / GB:,.1f}",
+        f"{roofline['fits']:,}",
+        f"{roofline['meets_target']:,}",
+        f"{best['batch']:,}" if best else "none",
+        roofline["limit"],
+        f"{best['step_ms']:.1f}" if best else "",
+        f"{best['tokens_per_second_per_gpu']:,.0f}" if best else "",
+    ]
+
+
+def _layout_row(one: Json) -> list[str]:
+    goodput, first, later = one.get("goodput"), one["first_token_ms"], one["time_per_token_ms"]
+    return [
+        one["placement"],
+        one["layout"],
+        str(one["max_num_seqs"]),
+        str(one["max_num_batched_tokens"]),
+        f"{one['share_meeting_targets']:.1%}",
+        f"{first['p90']:,.0f} ms" if first else "",
+        f"{later['p90']:.1f} ms" if later else "",
+        f"{'≥ ' * one['goodput_is_lower_bound']}{goodput:.4g}/s" if goodput else "",
+        f"{one['dollars_per_hour']:,.2f}",
+        f"{one['dollars_per_million_output_tokens']:.3g}",
+    ]

@@ -1,0 +1,60 @@
+"""A cluster in which nothing goes wrong, and each step takes the time that its work calls for."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kvbench.simulation.coasting import CoastingWorker
+from kvbench.simulation.router import RouterSpec
+from kvbench.simulation.timing import Timing
+from kvbench.simulation.worker import WorkerSpec
+from kvbench.simulation.world import World
+from kvengine.plan import work_of
+from kvengine.scheduler import Limits
+from kvrelay.settings import Placement
+from kvrelay.step_time import Work
+from kvrelay.v1.worker_pb2 import Targets
+from router.dispatcher import Patience
+
+_MESSAGE_SECONDS = 0.0002
+START_SECONDS = 0.001  # By then the router has all its workers.
+
+
+class Machine(NamedTuple):
+    role: str
+    limits: Limits
+    step_seconds: Callable[[Work], float]  # What its device really takes. The worker must find that out.
+    link_seconds_per_token: float = 0
+
+
+def calm_world(
+    machines: Sequence[Machine], placement: Placement, targets: Targets, *, coasts: bool = False
+) -> World:
+    """If it `coasts`, workers skip uneventful steps, and a stream's tokens reach the router in bunches."""
+    by_address = {f"{one.role}{index}": one for index, one in enumerate(machines)}
+    sending_until, receiving_until = dict.fromkeys(by_address, 0.0), dict.fromkeys(by_address, 0.0)
+
+    def piece_seconds(source: str, target: str, tokens: int) -> float:
+        """Moves take turns on a worker's link, in each direction."""
+        now = world.clock.now
+        for until, address in ((sending_until, source), (receiving_until, target)):
+            until[address] = max(now, until[address]) + tokens * by_address[address].link_seconds_per_token
+        return max(sending_until[source], receiving_until[target]) - now
+
+    world = World(
+        Timing(
+            step=lambda address, plan: by_address[address].step_seconds(work_of(plan)),
+            link=lambda source, target: _MESSAGE_SECONDS,
+            piece=piece_seconds,
+            report=lambda: _MESSAGE_SECONDS,
+        )
+    )
+    for address, (role, limits, step_seconds, _) in by_address.items():
+        spec = WorkerSpec(address, role, limits, False, limits.max_step_tokens, checks_kv=False)
+        CoastingWorker(world, spec, step_seconds) if coasts else world.start(spec)
+    for worker in world.workers:  # As a real worker does at its start.
+        for power in range(int(math.log2(worker.spec.limits.max_step_tokens)) // 2 + 1):
+            work = Work.of([(0, 4**power)])
+            worker.state.scheduler.step_times.observe(work, by_address[worker.address].step_seconds(work))
+    world.start(RouterSpec("router", placement, Patience(math.inf, math.inf), tuple(by_address), targets))
+    return world

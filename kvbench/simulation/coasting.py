@@ -1,0 +1,99 @@
+"""A simulated worker that takes uneventful steps together. Each still ends when it would have."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+from kvbench.simulation.clock import Action
+from kvbench.simulation.network import Network
+from kvbench.simulation.worker import Worker, WorkerSpec
+from kvengine.coasting import coast, uneventful_steps
+from kvengine.sequence import Sequence
+from kvrelay.step_time import Work
+from kvrelay.v1 import worker_pb2 as pb
+from kvworker.state import WorkerState
+
+# Routers hear nothing during a run, and they judge a worker's load by the last few seconds.
+_LONGEST_RUN_SECONDS = 0.5
+_TOKENS_PER_REPORT = 32
+
+
+class _SparingState(WorkerState):
+    """It reports a steady stream's tokens several at a time, since only its first and last are timed."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._unreported: dict[str, int] = {}
+        self._sequences: dict[str, Sequence] = {}
+
+    def skip_steps(self, steps: int, seconds: float) -> None:
+        coast(self.scheduler, steps, dict.fromkeys(self.scheduler.running, [0] * steps))
+        self._decode_seconds += seconds
+        for sequence in self.scheduler.running.values():
+            self._report_tokens(sequence, steps)
+
+    def _report_tokens(self, sequence: Sequence, count: int) -> None:
+        key, unreported = sequence.key, self._unreported
+        is_steady = key in unreported and sequence.blocks and not (sequence.offered or sequence.hands_off)
+        count += unreported.pop(key, 0)
+        if is_steady and count < _TOKENS_PER_REPORT:
+            unreported[key] = count
+            return
+        super()._report_tokens(sequence, count)
+        if sequence.blocks:
+            unreported[key], self._sequences[key] = 0, sequence
+        else:
+            self._sequences.pop(key, None)
+
+    def _report(self, event: pb.Event) -> None:
+        if count := self._unreported.pop(event.key, 0):
+            super()._report_tokens(self._sequences[event.key], count)
+        super()._report(event)
+
+    def _forget(self, key: str) -> None:
+        self._unreported.pop(key, None)
+        self._sequences.pop(key, None)
+        super()._forget(key)
+
+
+class CoastingWorker(Worker):
+    state_kind = _SparingState
+    state: _SparingState
+
+    def __init__(self, network: Network, spec: WorkerSpec, step_seconds: Callable[[Work], float]) -> None:
+        super().__init__(network, spec)
+        self._step_seconds = step_seconds
+        self._edges: list[float] = []  # When the run began, and when each of its steps ends.
+
+    def do(self, action: Action, *args: Any) -> None:
+        if self._edges and action != self._report:
+            self._catch_up()
+        super().do(action, *args)
+
+    def _launch_steps(self) -> None:
+        if (steps := uneventful_steps(self.state.scheduler)) < 2:
+            super()._launch_steps()
+            return
+        edges = self._edges = [self.clock.now]
+        streams, context, _ = self._work()[2:]
+        while len(edges) <= steps and edges[-1] - edges[0] < _LONGEST_RUN_SECONDS:
+            edges.append(edges[-1] + self._step_seconds(Work(1, streams, streams, context, context)))
+            context += streams
+        self.clock.at(edges[-1], self._end_run, edges)
+
+    def _end_run(self, edges: list[float]) -> None:
+        if edges is self._edges:
+            self.do(self._announce)
+
+    def _catch_up(self) -> None:
+        """Skips the steps that have ended, and makes an ordinary one of the step under way."""
+        edges, self._edges, state = self._edges, [], self.state
+        if ended := bisect_right(edges, self.clock.now) - 1:
+            state.scheduler.step_times.observe(self._work(), edges[1] - edges[0])
+            state.skip_steps(ended, edges[ended] - edges[0])
+        if ended + 1 < len(edges):
+            self.in_flight.append((state.plan_step(), edges[ended + 1], edges[ended + 1] - edges[ended]))
+            self.clock.at(edges[ended + 1], self.do, self._finish_step)
+
+    def _work(self) -> Work:
+        return Work.of((one.computed, 1) for one in self.state.scheduler.running.values())

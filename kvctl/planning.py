@@ -1,0 +1,159 @@
+"""One use of `kvrelay plan`: it finds the model's config, shows progress, prints and writes the files."""
+
+import gc
+import importlib.util
+import json
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from kvbench.figures import print_table
+from kvbench.planner import answer, deployment, wording
+from kvbench.planner.chips import Chip
+from kvbench.planner.footprint import Footprint
+from kvbench.planner.model import footprint_of
+from kvbench.planner.question import Question
+from kvbench.planner.search import Findings, sample, search
+from kvbench.planner.traffic import Traffic
+from kvbench.planner.trial import Terms, Trial
+from kvbench.shapes import HUB_NAMES, SHAPES, model_folder
+from kvctl.load_commands import check_writable
+from kvctl.model_files import locate_config
+from kvctl.resources import usable_cores
+from kvrelay.errors import StartupError, explained
+from kvrelay.settings import Settings
+
+_LEVERS = (
+    {"kv_cache_dtype": "int8"},
+    {"quantization": "int8"},
+    {"quantization": "int4"},
+    {"quantization": "int4", "kv_cache_dtype": "int8"},
+)
+_CONFIG, _VALUES, _REPORT = "kvrelay.yaml", "values.yaml", "report.html"
+
+
+class Planning:
+    def __init__(
+        self,
+        settings: Settings,
+        chips: Sequence[Chip],
+        traffic: Traffic,
+        rate: float | None,
+        link_gb_per_second: float,
+        width: int | None,
+        *,
+        as_json: bool,
+    ) -> None:
+        shapes = {hub_name: shape for shape, hub_name in HUB_NAMES.items() if not settings.revision}
+        shape = shapes.get(settings.model, settings.model)
+        if not (shape in SHAPES or "/" in shape or Path(shape).is_dir()):
+            raise StartupError(
+                f"{shape} is not a folder, a hub name such as Qwen/Qwen3-8B, or one of: {', '.join(SHAPES)}"
+            )
+        with model_folder(shape) if shape in SHAPES else nullcontext(locate_config(settings)) as folder:
+            model = footprint_of(folder, settings)
+            levered = {_flags(one): footprint_of(folder, settings.model_copy(update=one)) for one in _LEVERS}
+        self._quantised: dict[str, Footprint] = {}  # Those that change anything.
+        for flags, one in levered.items():
+            if one not in (model, *self._quantised.values()):
+                self._quantised[flags] = one
+        assert settings.tpot_target_ms
+        terms = Terms(settings.ttft_target_ms / 1e3, settings.tpot_target_ms / 1e3, link_gb_per_second * 1e9)
+        self._question = Question(model, chips, traffic, rate or traffic.busiest_rate(), terms, width)
+        self._settings, self._has_rate, self._as_json = settings, bool(rate), as_json
+        self._console = Console(stderr=True, markup=False, highlight=False)
+
+    def search(self, seconds: float, folder: Path) -> bool:
+        """Returns whether it has found what was asked for."""
+        question, findings = self._question, None
+        question.check(self._quantised)
+        with explained(f"cannot write to {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in (_CONFIG, _VALUES, _REPORT):
+            check_writable(folder / name)
+        found = answer.roofline_answer(self._settings.model, question, self._quantised)
+        self._say(wording.question_parts(found))
+        for roofline in found["roofline"]:
+            self._say(wording.roofline_parts(found, roofline))
+        if seconds:
+            with self._console.status("simulating"):
+                findings = search(
+                    question, seconds, usable_cores(), lambda line: self._console.print(f"  {line}")
+                )
+            found["search"] = answer.search_answer(question, findings)
+            self._say(wording.search_parts(found))
+        if self._as_json:
+            print(json.dumps(found))
+        self._write(folder, found, findings)
+        return not findings or bool(findings.winners)
+
+    def check(self) -> bool:
+        """Returns whether the settings' layout meets the targets."""
+        question, requests = self._question, self._question.traffic.requests
+        if not self._has_rate:
+            question = replace(question, rate=len(requests) / max(1, requests[-1].arrival_seconds))
+        elif len(requests) > 1:
+            requests = question.traffic.at_rate(question.rate, len(requests))
+        else:
+            requests = sample(question, question.rate, is_capped=False)
+        layout = deployment.layout_of(self._settings, question)
+        found = answer.question_answer(self._settings.model, question)
+        self._say(wording.question_parts(found))
+        gc.freeze()
+        gc.set_threshold(50_000)
+        with Progress(
+            console=self._console, transient=True, disable=not self._console.is_terminal
+        ) as progress:
+            bar = progress.add_task("simulating", total=len(requests))
+            result = Trial(layout, question.terms, requests).run(
+                to_the_end=True, on_progress=lambda ended: progress.update(bar, completed=ended)
+            )
+        found["check"] = answer.layout_answer(question, layout, result)
+        self._say(wording.check_parts(found))
+        if self._as_json:
+            print(json.dumps(found))
+        return result.passed
+
+    def _write(self, folder: Path, found: answer.Json, findings: Findings | None) -> None:
+        files, question = {}, self._question
+        if findings and findings.winners:
+            layout, name = findings.winners[0].layout.times(findings.cells), self._settings.model
+            served = self._settings.model_copy(update={"model": HUB_NAMES.get(name, name)})
+            files[_CONFIG] = deployment.config_file(layout, served)
+            files[_VALUES] = deployment.helm_values(layout, served, question.rate * question.lengths.output)
+        if importlib.util.find_spec("matplotlib"):
+            from kvbench.planner.report import report
+
+            files[_REPORT] = report(found, question, findings)
+        else:
+            print("There is no report: it needs matplotlib, from kvrelay's `plot` extra.", file=sys.stderr)
+        for name, text in files.items():
+            with explained(f"cannot write {folder / name}"):
+                (folder / name).write_text(text, "utf-8")
+        if files:
+            print(f"Wrote {', '.join(str(folder / name) for name in files)}", file=sys.stderr)
+        if stale := [
+            name for name in (_CONFIG, _VALUES, _REPORT) if name not in files and (folder / name).exists()
+        ]:
+            print(f"Left from an earlier plan: {', '.join(stale)}", file=sys.stderr)
+
+    def _say(self, parts: Iterable[wording.Part]) -> None:
+        if self._as_json:
+            return
+        for part in parts:
+            if isinstance(part, str):
+                print(textwrap.fill(part, 110, break_on_hyphens=False))
+            else:
+                print()
+                print_table(*part)
+        print(flush=True)
+
+
+def _flags(settings: dict[str, str]) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())

@@ -1,0 +1,231 @@
+"""The planner's parts. All times are simulated, so no figure depends on the test's machine."""
+
+import json
+from dataclasses import asdict, replace
+from functools import cache
+
+import pytest
+
+from kvbench.batching.comparison import Mix, compare
+from kvbench.batching.policies import POLICIES, next_batch
+from kvbench.load.request import Request
+from kvbench.load.workloads import chat
+from kvbench.planner.candidates import Candidates
+from kvbench.planner.chips import find_chip, preset, write_profile
+from kvbench.planner.layout import Layout, Pool
+from kvbench.planner.model import footprint_of
+from kvbench.planner.question import Question
+from kvbench.planner.rig import Rig, StepLimits, decode_work
+from kvbench.planner.roofline import point, roofline
+from kvbench.planner.search import search
+from kvbench.planner.traffic import Traffic
+from kvbench.planner.trial import Terms, Trial
+from kvbench.profiling import fit_rates
+from kvbench.shapes import model_folder
+from kvengine.cores import Cores
+from kvengine.hardware import Share
+from kvrelay.errors import StartupError
+from kvrelay.settings import Settings
+from kvrelay.step_time import Work
+
+TERMS = Terms(0.5, 0.025, 25e9)
+CHAT = Traffic([chat(0)(number, 0).scaled(length=2) for number in range(400)])
+
+
+@cache
+def footprint(shape, **settings):
+    with model_folder(shape) as folder:
+        return footprint_of(folder, Settings(model=shape, **settings))
+
+
+def rig(shape="llama-3-8b", gpu="h100", width=1):
+    return Rig(footprint(shape), preset(gpu), width)
+
+
+def fixed(prompt, reply):
+    return Traffic([Request(0, 0, prompt, reply)])
+
+
+def layout(placement, prefillers, decoders, limits=(256, 2048)):
+    return Layout(placement, Pool(rig(), prefillers), Pool(rig(), decoders), StepLimits(*limits))
+
+
+def question(shape="llama-3-8b", gpus=("h100",), traffic=CHAT, rate=20, terms=TERMS, width=None):
+    return Question(footprint(shape), [*map(preset, gpus)], traffic, rate, terms, width)
+
+
+def test_llama_7b_has_the_memory_that_the_field_quotes():
+    found = roofline(rig("llama-2-7b", "a100"), fixed(2047, 2).lengths(), 0.05)
+    assert found.memory.weights == 2 * 6_738_415_616
+    assert found.kv_bytes_per_sequence == 1 << 30
+    assert sum(found.memory) == 80 << 30
+    assert (found.fits, found.fits_unpaged, found.limit) == (56, 28, "memory")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tokens", "target", "limit"),
+    [("h100", 1000, 0.01, "bandwidth"), ("h100", 30, 0.03, "compute"), ("l4", 1000, 0.2, "memory")],
+)
+def test_the_roofline_gives_the_largest_batch_and_what_limits_it(gpu, tokens, target, limit):
+    worker, lengths = rig(gpu=gpu), fixed(tokens, 2).lengths()
+    found = roofline(worker, lengths, target)
+    assert found.limit == limit
+    assert found.best.step_ms <= 1e3 * target
+    assert (
+        found.best.batch == found.fits
+        or point(worker, found.best.batch + 1, lengths.context).step_ms > 1e3 * target
+    )
+
+
+def test_a_step_takes_its_bytes_over_the_bandwidth():
+    weights, kv = 2 * (8_030_261_248 - 128_256 * 4096), 8 * 1000 * 131_072
+    assert point(rig(), 8, 1000).step_ms == pytest.approx(1e3 * (weights + kv) / preset("h100").bandwidth)
+
+
+def test_experts_are_read_as_tokens_choose_them_and_ranks_may_copy_kv_heads():
+    model = footprint("qwen3-30b-a3b")
+    one, many = (model.effort(decode_work(batch, 1)).weight_bytes for batch in (1, 500))
+    assert (round(one / 2e9), round(many / 2e9)) == (3, 30)
+    assert [model.ranks[width].kv_per_token for width in (1, 4, 8)] == [98_304, 24_576, 24_576]
+
+
+def test_a_sliding_window_bounds_what_attention_reads():
+    model = replace(footprint("llama-3-8b"), windows={100: 1})
+    assert model.effort(decode_work(4, 5000)) == model.effort(decode_work(4, 100))
+
+
+def test_a_fit_finds_the_rates_of_steps_that_it_has_not_seen():
+    truth = rig(gpu="l40s")
+    works = [decode_work(batch, context) for batch in (1, 8, 64, 256) for context in (64, 2048)]
+    works += [Work.of([(position, count)]) for position in (0, 4096) for count in (64, 2048)]
+    rates = fit_rates(truth.model, {work: truth.step_seconds(work) for work in works})
+    fitted, unseen = Rig(truth.model, replace(truth.chip, **rates)), Work.of([(700, 1)] * 20 + [(900, 300)])
+    assert fitted.step_seconds(unseen) == pytest.approx(truth.step_seconds(unseen), rel=0.03)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_reads_back_as_it_was_measured(tmp_path, encoding):
+    write_profile(path := tmp_path / "mine.json", chip := replace(preset("l4"), is_measured=True), {})
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert find_chip(str(path)) == chip
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "is not a profile"),
+        ({"format_version": 2, "chip": {}}, "has format 2; this kvrelay reads 1"),
+        ({"format_version": 1, "chip": {"name": "mine"}}, "chip.memory_bytes: Field required"),
+        ({"format_version": 1, "chip": asdict(preset("l4")) | {"bandwidth": 0}}, "chip.bandwidth"),
+    ],
+)
+def test_a_bad_profile_is_refused_with_the_cause(tmp_path, content, message):
+    (path := tmp_path / "mine.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(StartupError, match=message):
+        find_chip(str(path))
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        (
+            {"shape": "llama-3-70b", "width": 1, "terms": Terms(2, 0.026, 25e9)},
+            "141.1 GB for weights.* --tensor-parallel-size 4, or --quantization int4, or --gpu b200$",
+        ),
+        (
+            {"gpus": ["l4"], "width": 1},
+            r"on l4, a lone stream's step takes 63.\d ms.* --tensor-parallel-size 4",
+        ),
+        ({"terms": Terms(0.5, 0.0001, 1e9)}, "no batch meets --tpot-target-ms 0.1.* raise the target"),
+        ({"traffic": fixed(500_000, 2)}, "no layout meets --ttft-target-ms 500.* a prompt of 500,000 tokens"),
+        ({"width": 3}, "these would work: 1, 2, 4, 8"),
+    ],
+)
+def test_a_hopeless_question_gets_the_reason_and_the_nearest_that_works(asked, message):
+    smaller = {"--quantization int4": footprint(asked.get("shape", "llama-3-8b"), quantization="int4")}
+    with pytest.raises(StartupError, match=message):
+        question(**asked).check(smaller)
+
+
+@pytest.mark.parametrize("cluster", [("colocated", 0, 1), ("strict", 1, 1)])
+def test_coasting_changes_no_requests_times(cluster):
+    requests = CHAT.at_rate(8, 60)
+    skipped, stepped = (Trial(layout(*cluster), TERMS, requests, coasts=one).run() for one in (True, False))
+    for name in ("first_token_ms", "time_per_token_ms", "seconds"):
+        assert getattr(skipped, name) == pytest.approx(getattr(stepped, name), rel=1e-4)
+
+
+def test_a_lone_request_takes_the_sum_of_its_steps():
+    worker, result = rig(), Trial(layout("colocated", 0, 1), TERMS, fixed(1000, 101).requests).run()
+    assert result.first_token_ms.p50 == pytest.approx(1e3 * worker.step_seconds(Work.of([(0, 1000)])), abs=1)
+    assert result.time_per_token_ms.p50 == pytest.approx(
+        1e3 * worker.step_seconds(decode_work(1, 1050)), rel=0.01
+    )
+
+
+def test_moves_share_a_slow_link():
+    requests = fixed(2000, 20).at_rate(10, 100)  # 2.6 GB of KV a second.
+    trials = [
+        Trial(layout("strict", 1, 1), TERMS._replace(link_bytes_per_second=one), requests)
+        for one in (25e9, 2e9)
+    ]
+    assert [one.run().passed for one in trials] == [True, False]
+
+
+def test_a_traces_prefixes_are_shared_within_one_pass_of_it_only():
+    trace = Traffic([Request(number, 0, 1024, 2, (7, 100 + number), 512) for number in range(2)])
+    result = Trial(layout("colocated", 0, 1), TERMS, trace.at_rate(0.5, 4)).run()
+    assert result.cached_share == pytest.approx(0.25, abs=0.01)
+    assert trace.lengths().uncached == 768
+
+
+def test_candidates_cover_widths_unlike_pools_and_large_fleets():
+    candidates = Candidates(question("llama-3-70b", ("h100", "h200"), rate=2000, terms=Terms(2, 0.05, 25e9)))
+    layouts = candidates.by_price()
+    assert candidates.cells > 1
+    assert [one.hourly_price for one in layouts] == sorted(one.hourly_price for one in layouts)
+    assert all(candidates.ceiling(one) >= candidates.rate for one in layouts)
+    pairs = {tuple((pool.rig.chip.name, pool.rig.width) for pool in one.pools.values()) for one in layouts}
+    assert (("h100", 2), ("h200", 2)) in pairs
+    assert len({one.limits for one in layouts if one.placement == "colocated"}) > 2
+
+
+def test_a_search_that_runs_out_of_time_says_so():
+    findings = search(question(), 0.001, 1, print)
+    assert (findings.winners, findings.is_complete) == ([], False)
+
+
+def test_each_baseline_starts_its_batch_when_it_should():
+    lengths = {0: 100, 0.01: 200, 1: 105, 2: 100}
+    left = [Request(number, time, prompt, 1) for number, (time, prompt) in enumerate(lengths.items())]
+
+    def first(policy, now=0):
+        start, batch = next_batch(policy, left, 3, now, 0.05)
+        return start, [one.number for one in batch]
+
+    assert first("static") == (1, [0, 1, 2])
+    assert first("dynamic") == (0.05, [0, 1])
+    assert first("bucketed") == (0.05, [0])
+    assert first("bucketed", now=5) == (5, [0, 2, 3])
+
+
+def test_continuous_batching_wastes_least_and_bucketing_pads_little():
+    mix = Mix(None, 512, 256, 1, 400, None)
+    static, _, bucketed, continuous = compare(Settings(model="llama-2-7b"), "a100", mix, [16], POLICIES, 0.05)
+    assert continuous.padding == 0 < bucketed.padding < 0.1 < 0.35 < static.padding
+    assert continuous.idle_slots < 0.05 < 0.35 < static.idle_slots
+    assert continuous.tokens_per_second > 1.5 * static.tokens_per_second
+
+
+def test_the_real_engine_and_the_simulator_form_the_same_batches():
+    settings, mix = (
+        Settings(model="tiny", device="cpu", max_num_batched_tokens=2048),
+        Mix(None, 40, 12, 1, 12, None),
+    )
+    real, simulated = (
+        [(row.padding, row.idle_slots) for row in compare(settings, hardware, mix, [1, 4], POLICIES, 0.05)]
+        for hardware in (Share(4 << 30, Cores(1)), "h100")
+    )
+    assert real == simulated
+    assert real[:4] == [(0, 0)] * 4

@@ -1,0 +1,111 @@
+"""`kvrelay plan`, as a user runs it."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from kvctl.cli import app
+from kvrelay.config import load_settings
+from kvrelay.errors import StartupError
+from tests.deploy.helm import IMAGE, rendered
+from tests.support.processes import run
+
+LOAD = "--input-tokens", 2000, "--output-tokens", 8, "--rate", 24
+TARGETS = "--ttft-target-ms", 300, "--tpot-target-ms", 20
+
+
+def plan(*arguments):
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+
+
+def tags_of(path):
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(path.read_text())
+    return tags
+
+
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plan")
+    result = run(
+        "plan", "llama-3-8b", "--gpu", "H100", "--price", 2.5, *LOAD, *TARGETS, "-o", folder, "--json"
+    )
+    assert result.returncode == 0, result.stderr
+    assert "passed" in result.stderr
+    return json.loads(result.stdout), folder
+
+
+def test_it_finds_the_cheapest_layout_of_each_placement_and_its_cost(planned):
+    search = planned[0]["search"]
+    best = search["cheapest"][0]
+    assert {one["placement"] for one in search["cheapest"]} == {"adaptive", "strict", "colocated"}
+    assert all(one["goodput"] >= 24 and one["share_meeting_targets"] >= 0.9 for one in search["cheapest"])
+    assert best["gpus"] == min(one["gpus"] for one in search["tried"] if one["passed"]) == 2
+    assert best["dollars_per_million_output_tokens"] == pytest.approx(2 * 2.5 / (24 * 8 * 3600) * 1e6)
+
+
+def test_the_config_file_loads_and_holds_until_the_rate_doubles(planned):
+    answer, folder = planned
+    best, settings = answer["search"]["cheapest"][0], load_settings({}, config := folder / "kvrelay.yaml")
+    assert (settings.placement, settings.max_num_seqs, settings.tpot_target_ms) == (
+        best["placement"],
+        best["max_num_seqs"],
+        20,
+    )
+    assert "it meets the targets" in plan("--check", config, "--gpu", "h100", *LOAD).output
+    doubled = plan("--check", config, "--gpu", "h100", *LOAD[:-1], 48, "--json")
+    assert (doubled.exit_code, json.loads(doubled.stdout)["check"]["passed"]) == (1, False)
+
+
+def test_the_chart_takes_the_helm_values(planned):
+    answer, folder = planned
+    objects = rendered(IMAGE | {"model.revision": "0" * 40}, "--values", folder / "values.yaml")
+    for role, pool in answer["search"]["cheapest"][0]["pools"].items():
+        assert objects["Deployment", f"kvrelay-{role}"]["spec"]["replicas"] == pool["workers"]
+    assert yaml.safe_load((folder / "values.yaml").read_text())["model"]["name"].startswith("meta-llama/")
+
+
+def test_the_report_has_its_four_pictures_inside_it(planned):
+    sources = [
+        attributes["src"] for _, attributes in tags_of(planned[1] / "report.html") if "src" in attributes
+    ]
+    assert [source.partition(",")[0] for source in sources] == ["data:image/svg+xml;base64"] * 4
+
+
+def test_a_folder_and_a_trace_are_enough_and_a_name_stays_text(tiny, tmp_path):
+    (folder := tmp_path / "<script>$x$").mkdir()
+    (folder / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    rows = [f"2023-11-16 18:15:{second:02}.000,9000,5" for second in range(11)]
+    (trace := tmp_path / "trace.csv").write_text(
+        "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows])
+    )
+    result = plan(folder, "--gpu", "l4", "--trace", trace, *TARGETS, "--search-seconds", 0, "-o", tmp_path)
+    text = " ".join(result.output.split())
+    assert "at 1.1 requests/s, of 9,000 tokens in and 5 out" in text
+    assert "a real cluster would refuse such requests" in text
+    assert "script" not in dict(tags_of(tmp_path / "report.html"))
+    assert not (tmp_path / "kvrelay.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            "llama-3-8b --gpu h9000 --rate 1",
+            "h9000 is neither .* l4, l40s, a100-40gb, a100, h100, h200, b200",
+        ),
+        ("llama-3-8b --rate 1", "give --gpu"),
+        ("llama-3-8b --gpu h100", "give --rate"),
+        ("llama-3-8b --gpu h100 --rate nan", "--rate: must be above 0"),
+        ("llama-3-8b --gpu h100 --rate 1", "give --tpot-target-ms"),
+        ("llama-3-8b --gpu h100 --gpu l4 --price 2 --rate 1", "give one for each"),
+        ("llama-9 --gpu h100 --rate 1 --tpot-target-ms 30", "one of: llama-2-7b, llama-3-8b"),
+    ],
+)
+def test_bad_input_is_refused_with_the_cause(arguments, message):
+    with pytest.raises(StartupError, match=message):
+        plan(*arguments.split())
