@@ -28,7 +28,7 @@ from kvrelay.step_time import Work
 # Each step is timed in every round, so that a slow spell of the machine does not fall on one kind.
 _ROUNDS, _SECONDS_PER_TURN = 3, 0.1
 # A rate that no step depends on stays near its first guess.
-_PULL_OF_GUESS = 0.02
+_PULL_OF_GUESS = 0.003
 _ITERATIONS, _NUDGE = 80, 1e-5
 _NVLINK_BYTES_PER_SECOND = 200e9  # Assumed: one device cannot measure it.
 

@@ -10,7 +10,7 @@ from kvbench.load.plan import check_positive
 from kvbench.load.request import Request
 from kvbench.load.traces import read_trace, spread_ties
 from kvbench.planner.chips import PRESETS, Chip, find_chip
-from kvbench.planner.traffic import Traffic
+from kvbench.planner.traffic import MOST_TO_CHECK, Traffic
 from kvbench.shapes import SHAPES
 from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
@@ -61,6 +61,9 @@ def plan(
     check: Annotated[
         Path | None, typer.Option(help="Simulate this config file on the whole load, and do not search.")
     ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="With --check and --rate: how long requests come.")
+    ] = None,
     output: Annotated[
         Path,
         typer.Option("-o", "--output", help="The folder for the report, the config file and Helm values."),
@@ -68,13 +71,22 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Find the batch size, and the cheapest layout of GPUs, that meets latency targets. It needs no GPU."""
-    check_positive(rate=rate, link_gb_per_second=link_gb_per_second, search_seconds=search_seconds or None)
+    check_positive(
+        rate=rate,
+        link_gb_per_second=link_gb_per_second,
+        seconds=seconds,
+        search_seconds=search_seconds or None,
+    )
     if arrival_cv and not 0.01 <= arrival_cv <= 10:
         raise StartupError("--arrival-cv: must be 0, or from 0.01 to 10")
     if trace and (input_tokens or output_tokens):
         raise StartupError("give --trace, or --input-tokens and --output-tokens, not both")
     if not (trace or rate) or (rate or 0) > _MOST_RATE:
         raise StartupError(f"give --rate, in requests a second up to {_MOST_RATE:,.0f}, or a --trace")
+    if seconds and not (check and rate and rate * seconds <= MOST_TO_CHECK):
+        raise StartupError(
+            f"--seconds needs --check and --rate, and may bring up to {MOST_TO_CHECK:,} requests"
+        )
     if not (model or check):
         raise StartupError("no model was given; name one, as in: kvrelay plan llama-3-8b")
     chips = _chips(gpu or [], price or [])
@@ -98,7 +110,9 @@ def plan(
     planning = Planning(
         settings, chips, traffic, rate, link_gb_per_second, tensor_parallel_size, as_json=as_json
     )
-    raise typer.Exit(0 if (planning.check() if check else planning.search(search_seconds, output)) else 1)
+    raise typer.Exit(
+        0 if (planning.check(seconds) if check else planning.search(search_seconds, output)) else 1
+    )
 
 
 def _chips(names: list[str], prices: list[float]) -> list[Chip]:

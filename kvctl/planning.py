@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import json
+import math
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -19,8 +20,8 @@ from kvbench.planner.chips import Chip
 from kvbench.planner.footprint import Footprint
 from kvbench.planner.model import footprint_of
 from kvbench.planner.question import Question
-from kvbench.planner.search import Findings, sample, search
-from kvbench.planner.traffic import Traffic
+from kvbench.planner.search import Findings, requests_per_trial, search
+from kvbench.planner.traffic import MOST_TO_CHECK, Traffic
 from kvbench.planner.trial import Terms, Trial
 from kvbench.shapes import HUB_NAMES, SHAPES, model_folder
 from kvctl.load_commands import check_writable
@@ -93,15 +94,16 @@ class Planning:
         self._write(folder, found, findings)
         return not findings or bool(findings.winners)
 
-    def check(self) -> bool:
+    def check(self, seconds: float | None) -> bool:
         """Returns whether the settings' layout meets the targets."""
         question, requests = self._question, self._question.traffic.requests
         if not self._has_rate:
             question = replace(question, rate=len(requests) / max(1, requests[-1].arrival_seconds))
-        elif len(requests) > 1:
-            requests = question.traffic.at_rate(question.rate, len(requests))
         else:
-            requests = sample(question, question.rate, is_capped=False)
+            enough = min(max(len(requests), requests_per_trial(question, question.rate)), MOST_TO_CHECK)
+            requests = question.traffic.at_rate(
+                question.rate, math.ceil(seconds * question.rate) if seconds else enough
+            )
         layout = deployment.layout_of(self._settings, question)
         found = answer.question_answer(self._settings.model, question)
         self._say(wording.question_parts(found))

@@ -20,9 +20,10 @@ class Layout:
     limits: StepLimits
 
     def __str__(self) -> str:
+        pools = self.pools.items()
         return " + ".join(
-            f"{pool.workers} {'' if self.placement == 'colocated' else f'{role} '}on {pool.rig}"
-            for role, pool in self.pools.items()
+            f"{pool.workers} {role if len(pools) > 1 else 'worker' + 's' * (pool.workers > 1)} on {pool.rig}"
+            for role, pool in pools
         )
 
     @property

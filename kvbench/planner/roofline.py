@@ -57,7 +57,7 @@ def roofline(rig: Rig, lengths: Lengths, tpot_seconds: float) -> Roofline:
         (one for one in batches if step_ms(2 * one) >= _KNEE_SLOWDOWN * step_ms(one)), _MOST_SEQUENCES
     )
     best = point(rig, largest, lengths.context) if (largest := min(fits, meets_target)) else None
-    shown = {1 << power for power in range(max(64, 2 * fits).bit_length())} | {largest or 1}
+    shown = {1 << power for power in range(max(64, 3 * fits).bit_length())} | {largest or 1}
     return Roofline(
         memory=rig.memory(rig.default_limits),
         kv_bytes_per_sequence=lengths.context * rig.kv_token_bytes,

@@ -20,7 +20,7 @@ from kvbench.planner.trial import OutOfTimeError, Result, Terms, Trial
 
 # A trial must outlast several replies, and be long enough for a queue to grow past the target.
 _REPLIES_PER_TRIAL, _TTFT_TARGETS_PER_TRIAL = 5, 20
-_FEWEST_REQUESTS, _MOST_REQUESTS, _MOST_TO_CHECK = 400, 3000, 200_000
+_FEWEST_REQUESTS, _MOST_REQUESTS = 400, 3000
 _LOWEST_RATE = 0.05  # A lower one is simulated as this, since idle time is not free.
 _WARM_UP_SHARE = 5  # One in this many.
 # A placement is given up at this many times the best price, and goodputs get this share of the time.
@@ -48,14 +48,16 @@ class Findings(NamedTuple):
         return sorted(passed, key=lambda one: (one.layout.hourly_price, -(one.goodput or 0)))
 
 
-def sample(question: Question, rate: float, *, is_capped: bool = True) -> list[Request]:
-    terms, rate = question.terms, max(rate, _LOWEST_RATE)
-    seconds = max(
-        _REPLIES_PER_TRIAL * question.lengths.output * terms.tpot_seconds,
-        _TTFT_TARGETS_PER_TRIAL * terms.ttft_seconds,
-    )
-    count = min(round(rate * seconds), _MOST_REQUESTS if is_capped else _MOST_TO_CHECK)
-    return question.traffic.at_rate(rate, max(_FEWEST_REQUESTS, count))
+def requests_per_trial(question: Question, rate: float) -> int:
+    terms = question.terms
+    reply_seconds = question.lengths.output * terms.tpot_seconds
+    seconds = max(_REPLIES_PER_TRIAL * reply_seconds, _TTFT_TARGETS_PER_TRIAL * terms.ttft_seconds)
+    return max(_FEWEST_REQUESTS, round(rate * seconds))
+
+
+def sample(question: Question, rate: float) -> list[Request]:
+    count = min(requests_per_trial(question, rate), _MOST_REQUESTS)
+    return question.traffic.at_rate(max(rate, _LOWEST_RATE), count)
 
 
 def search(question: Question, seconds: float, jobs: int, on_progress: Callable[[str], None]) -> Findings:

@@ -10,6 +10,7 @@ from kvbench.load.request import Request
 from kvbench.load.workloads import arrival_times
 
 _BUSY_SECONDS = 60
+MOST_TO_CHECK = 1_000_000
 
 
 class Lengths(NamedTuple):
