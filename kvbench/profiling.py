@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbench.figures import Figure
-from kvbench.planner.chips import Chip, write_profile
+from kvbench.planner.chips import POOR_MISFIT, Chip, write_profile
 from kvbench.planner.footprint import Footprint
 from kvbench.planner.model import footprint_of
 from kvbench.planner.rig import Rig
@@ -65,11 +65,12 @@ def save_profile(settings: Settings, share: Share, context: int, path: Path) -> 
         for work, seconds in timed.items()
     ]
     method = {name: getattr(settings, name) for name in ("model", "dtype", "quantization", "kv_cache_dtype")}
-    write_profile(path, rig.chip, {"measured_with": method, "steps": steps})
     errors = [abs(step["fitted"] / step["seconds"] - 1) for step in steps]
     median = statistics.median(errors)
     note = f"it fits {len(errors)} kinds of step within {max(errors):.0%}, and half within {median:.0%}"
-    return Figure("profile", str(path), note, median)
+    write_profile(path, replace(rig.chip, misfit=median), {"measured_with": method, "steps": steps})
+    advice = ", which is poor: measure again with nothing else running" * (median > POOR_MISFIT)
+    return Figure("profile", str(path), note + advice, median)
 
 
 def fit_rates(model: Footprint, timed: Mapping[Work, float]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from kvbench.load.plan import check_positive
 from kvbench.load.request import Request
 from kvbench.load.traces import read_trace, spread_ties
 from kvbench.planner.chips import PRESETS, Chip, find_chip
-from kvbench.planner.traffic import MOST_TO_CHECK, Traffic
+from kvbench.planner.traffic import LOWEST_RATE, MOST_TO_CHECK, Traffic
 from kvbench.shapes import SHAPES
 from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
@@ -81,8 +81,10 @@ def plan(
         raise StartupError("--arrival-cv: must be 0, or from 0.01 to 10")
     if trace and (input_tokens or output_tokens):
         raise StartupError("give --trace, or --input-tokens and --output-tokens, not both")
-    if not (trace or rate) or (rate or 0) > _MOST_RATE:
-        raise StartupError(f"give --rate, in requests a second up to {_MOST_RATE:,.0f}, or a --trace")
+    if not (LOWEST_RATE <= rate <= _MOST_RATE if rate else trace):
+        raise StartupError(
+            f"give --rate, from {LOWEST_RATE} to {_MOST_RATE:,.0f} requests a second, or a --trace"
+        )
     if seconds and not (check and rate and rate * seconds <= MOST_TO_CHECK):
         raise StartupError(
             f"--seconds needs --check and --rate, and may bring up to {MOST_TO_CHECK:,} requests"

@@ -1,9 +1,7 @@
 """One use of `kvrelay plan`: it finds the model's config, shows progress, prints and writes the files."""
 
-import gc
 import importlib.util
 import json
-import math
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -20,9 +18,10 @@ from kvbench.planner.chips import Chip
 from kvbench.planner.footprint import Footprint
 from kvbench.planner.model import footprint_of
 from kvbench.planner.question import Question
-from kvbench.planner.search import Findings, requests_per_trial, search
-from kvbench.planner.traffic import MOST_TO_CHECK, Traffic
-from kvbench.planner.trial import Terms, Trial
+from kvbench.planner.samples import whole_sample
+from kvbench.planner.search import Findings, search
+from kvbench.planner.traffic import LOWEST_RATE, Traffic
+from kvbench.planner.trial import Terms, Trial, collect_garbage_rarely
 from kvbench.shapes import HUB_NAMES, SHAPES, model_folder
 from kvctl.load_commands import check_writable
 from kvctl.model_files import locate_config
@@ -66,14 +65,16 @@ class Planning:
                 self._quantised[flags] = one
         assert settings.tpot_target_ms
         terms = Terms(settings.ttft_target_ms / 1e3, settings.tpot_target_ms / 1e3, link_gb_per_second * 1e9)
-        self._question = Question(model, chips, traffic, rate or traffic.busiest_rate(), terms, width)
+        self._question = Question(
+            model, chips, traffic, rate or max(LOWEST_RATE, traffic.busiest_rate()), terms, width
+        )
         self._settings, self._has_rate, self._as_json = settings, bool(rate), as_json
         self._console = Console(stderr=True, markup=False, highlight=False)
 
     def search(self, seconds: float, folder: Path) -> bool:
         """Returns whether it has found what was asked for."""
         question, findings = self._question, None
-        question.check(self._quantised)
+        question.refuse_if_hopeless(self._quantised)
         with explained(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
         for name in (_CONFIG, _VALUES, _REPORT):
@@ -87,6 +88,10 @@ class Planning:
                 findings = search(
                     question, seconds, usable_cores(), lambda line: self._console.print(f"  {line}")
                 )
+            for rig in (one.layout.decode.rig for one in findings.winners[:1]):
+                if str(rig) not in (one["worker"] for one in found["roofline"]):
+                    found["roofline"].append(answer.rooflines_of(question, rig, self._quantised))
+                    self._say(wording.roofline_parts(found, found["roofline"][-1]))
             found["search"] = answer.search_answer(question, findings)
             self._say(wording.search_parts(found))
         if self._as_json:
@@ -97,18 +102,16 @@ class Planning:
     def check(self, seconds: float | None) -> bool:
         """Returns whether the settings' layout meets the targets."""
         question, requests = self._question, self._question.traffic.requests
-        if not self._has_rate:
-            question = replace(question, rate=len(requests) / max(1, requests[-1].arrival_seconds))
+        if self._has_rate:
+            requests = whole_sample(question, seconds).requests
         else:
-            enough = min(max(len(requests), requests_per_trial(question, question.rate)), MOST_TO_CHECK)
-            requests = question.traffic.at_rate(
-                question.rate, math.ceil(seconds * question.rate) if seconds else enough
-            )
+            question = replace(question, rate=len(requests) / max(1, requests[-1].arrival_seconds))
         layout = deployment.layout_of(self._settings, question)
         found = answer.question_answer(self._settings.model, question)
+        if ignored := deployment.not_simulated(self._settings):
+            found["notes"].append(f"The simulation takes the defaults in place of: {', '.join(ignored)}.")
         self._say(wording.question_parts(found))
-        gc.freeze()
-        gc.set_threshold(50_000)
+        collect_garbage_rarely()
         with Progress(
             console=self._console, transient=True, disable=not self._console.is_terminal
         ) as progress:
@@ -123,25 +126,27 @@ class Planning:
         return result.passed
 
     def _write(self, folder: Path, found: answer.Json, findings: Findings | None) -> None:
-        files, question = {}, self._question
+        question, written = self._question, []
+
+        def write(name: str, text: str) -> None:
+            with explained(f"cannot write {folder / name}"):
+                (folder / name).write_text(text, "utf-8")
+            written.append(name)
+            print(f"Wrote {folder / name}", file=sys.stderr)
+
         if findings and findings.winners:
             layout, name = findings.winners[0].layout.times(findings.cells), self._settings.model
             served = self._settings.model_copy(update={"model": HUB_NAMES.get(name, name)})
-            files[_CONFIG] = deployment.config_file(layout, served)
-            files[_VALUES] = deployment.helm_values(layout, served, question.rate * question.lengths.output)
+            write(_CONFIG, deployment.config_file(layout, served))
+            write(_VALUES, deployment.helm_values(layout, served, question.rate * question.lengths.output))
         if importlib.util.find_spec("matplotlib"):
             from kvbench.planner.report import report
 
-            files[_REPORT] = report(found, question, findings)
+            write(_REPORT, report(found, question, findings))
         else:
             print("There is no report: it needs matplotlib, from kvrelay's `plot` extra.", file=sys.stderr)
-        for name, text in files.items():
-            with explained(f"cannot write {folder / name}"):
-                (folder / name).write_text(text, "utf-8")
-        if files:
-            print(f"Wrote {', '.join(str(folder / name) for name in files)}", file=sys.stderr)
         if stale := [
-            name for name in (_CONFIG, _VALUES, _REPORT) if name not in files and (folder / name).exists()
+            name for name in (_CONFIG, _VALUES, _REPORT) if name not in written and (folder / name).exists()
         ]:
             print(f"Left from an earlier plan: {', '.join(stale)}", file=sys.stderr)
 

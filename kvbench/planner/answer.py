@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from kvbench.planner.chips import POOR_MISFIT
 from kvbench.planner.footprint import Footprint
 from kvbench.planner.layout import Layout
 from kvbench.planner.question import Question
@@ -23,6 +24,11 @@ def question_answer(name: str, question: Question) -> Json:
             f"{question.model.max_positions:,} positions. It is planned as if it had enough; a real cluster "
             "would refuse such requests."
         )
+    notes += [
+        f"The profile of {chip.name} fits its own steps only within {chip.misfit:.0%}, so trust it little."
+        for chip in question.chips
+        if chip.misfit > POOR_MISFIT
+    ]
     return {
         "format_version": FORMAT_VERSION,
         "model": name,
@@ -53,9 +59,18 @@ def roofline_answer(name: str, question: Question, quantised: dict[str, Footprin
             notes.append(
                 f"A narrower worker than {rig} misses the target for each token, even with one stream."
             )
-        others = {flag: _roofline(question, Rig(model, chip, rig.width)) for flag, model in quantised.items()}
-        rooflines.append(_roofline(question, rig) | {"quantised": others})
+        rooflines.append(rooflines_of(question, rig, quantised))
+    if question.traffic.shares_prefixes:
+        notes.append(
+            "To keep its shared prefixes, the search uses only the trace's first requests, from an empty "
+            "cache. Confirm the result on all of it with --check."
+        )
     return answer
+
+
+def rooflines_of(question: Question, rig: Rig, quantised: dict[str, Footprint]) -> Json:
+    others = {flag: _roofline(question, Rig(model, rig.chip, rig.width)) for flag, model in quantised.items()}
+    return _roofline(question, rig) | {"quantised": others}
 
 
 def search_answer(question: Question, findings: Findings) -> Json:

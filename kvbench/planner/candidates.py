@@ -8,7 +8,7 @@ from itertools import product
 from kvbench.planner.layout import Layout, Pool
 from kvbench.planner.question import Question
 from kvbench.planner.rig import Rig, StepLimits, decode_work
-from kvbench.planner.roofline import Seconds, least_seconds, roofline
+from kvbench.planner.roofline import WorkerSeconds, least_seconds, roofline
 from kvrelay.step_time import Work
 
 # A larger fleet is planned as equal cells of about this many workers. Together they can only do better.
@@ -70,7 +70,7 @@ class Candidates:
                     if first is not second:
                         yield Layout("adaptive", prefill, decode, limits)
 
-    def _best(self, rigs: Iterator[Rig], seconds: Callable[[Seconds], float]) -> list[Rig]:
+    def _best(self, rigs: Iterator[Rig], seconds: Callable[[WorkerSeconds], float]) -> list[Rig]:
         ranked = sorted(rigs, key=lambda rig: self._counts(seconds(self._least[rig]))[0] * rig.hourly_price)
         return [
             rig

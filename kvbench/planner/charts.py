@@ -19,7 +19,7 @@ def batch_curves(roofline: Json, tpot_target_ms: float) -> Figure:
     throughput, latency = figure.subplots(1, 2)
     batches = [one["batch"] for one in curve]
     for axes, key, title in (
-        (throughput, "tokens_per_second_per_gpu", "Tokens/s per GPU"),
+        (throughput, "tokens_per_second_per_gpu", "Tokens/s per device"),
         (latency, "step_ms", "Time per token, ms"),
     ):
         axes.plot(batches, [one[key] for one in curve], marker=".")

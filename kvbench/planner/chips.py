@@ -13,8 +13,9 @@ from kvrelay.errors import StartupError, explained
 from kvrelay.files import read_text
 
 PROFILE_VERSION = 1
+POOR_MISFIT = 0.1
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,14 @@ class Chip:
     attention_rate: _Positive
     # Reading and arithmetic combine as a norm of this order: 1 adds them, and infinity takes the greater.
     overlap: Annotated[float, Field(ge=1, le=16)]
-    layer_seconds: _Seconds  # In each step, whatever it computes.
-    sequence_seconds: _Seconds
+    layer_seconds: _NotNegative  # In each step, whatever it computes.
+    sequence_seconds: _NotNegative
     peer_bandwidth: _Positive = 32e9  # Between the ranks of a worker.
     hourly_price: _Positive = 1
     cpu_threads: Annotated[int, Field(ge=0)] = 0  # Of one worker, if it is not a GPU.
     product: str = ""  # As NVIDIA's label on a Kubernetes node has it.
     is_measured: bool = False
+    misfit: _NotNegative = 0  # The median error of these rates, on the steps that they were fitted to.
 
     @property
     def is_gpu(self) -> bool:

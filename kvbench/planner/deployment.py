@@ -14,6 +14,7 @@ from kvrelay.settings import Settings
 
 # Well under what one router was measured to carry, in docs/performance.md.
 _TOKENS_PER_ROUTER = 10_000
+_NOT_SIMULATED = {"gpu_memory_utilization", "num_kv_blocks", "block_size", "swap_space", "deterministic"}
 _PASSED_ON = ("dtype", "quantization", "kv_cache_dtype")
 
 
@@ -56,6 +57,8 @@ def layout_of(settings: Settings, question: Question) -> Layout:
         raise StartupError(
             "--check cannot simulate a throughput pool or speculation; leave them out of the file"
         )
+    if len(question.chips) > 2:
+        raise StartupError("--check takes one --gpu, or one for prefill and one for decode")
     prefill, decode = (
         Pool(Rig(question.model, chip, settings.width_of(role)), settings.workers_in(role))
         for role, chip in (("prefill", question.chips[0]), ("decode", question.chips[-1]))
@@ -68,6 +71,13 @@ def layout_of(settings: Settings, question: Question) -> Layout:
         if rig.kv_tokens(layout.limits) < question.lengths.longest:
             raise StartupError(question.why_it_does_not_fit(rig, layout.limits))
     return layout
+
+
+def not_simulated(settings: Settings) -> list[str]:
+    """Those of a file's settings that would change how it serves."""
+    return [
+        name.replace("_", "-") for name in settings.model_dump(include=_NOT_SIMULATED, exclude_defaults=True)
+    ]
 
 
 def _settings(layout: Layout, settings: Settings) -> dict[str, Any]:

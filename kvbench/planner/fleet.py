@@ -4,7 +4,6 @@ With two traces, the load alternates between them.
 """
 
 import argparse
-import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from kvbench.planner.model import footprint_of
 from kvbench.planner.rig import Rig
 from kvbench.planner.roofline import least_seconds
 from kvbench.planner.traffic import Traffic
-from kvbench.planner.trial import Terms, Trial
+from kvbench.planner.trial import Terms, Trial, collect_garbage_rarely
 from kvbench.shapes import model_folder
 from kvrelay.config import load_settings
 from kvrelay.settings import Placement
@@ -105,8 +104,7 @@ def main() -> None:
     fleet = Fleet(rig, options.workers, [Traffic(read_trace(path)) for path in options.traces], terms)
     rates = [fleet.ceiling / _RUNG**rung for rung in range(_RUNGS)] + [math.nan]
     print(f"The ceiling is {fleet.ceiling:.1f} requests/s.")
-    gc.freeze()
-    gc.set_threshold(50_000)
+    collect_garbage_rarely()
     for placement in options.placement or get_args(Placement):
         rung, layout = _highest(
             fleet.layouts(placement), lambda one, rung: fleet.passes(one, rates[rung], options.seconds)

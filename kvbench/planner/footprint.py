@@ -32,6 +32,7 @@ class Footprint:
     logit_flops: int  # More, for a token that predicts one.
     pair_flops: int
     windows: dict[int, float]  # The share of the layers that has each size of sliding window.
+    is_16_bit: bool
     hidden_bytes: int  # Of one token, as ranks exchange it.
     # Working memory, for each token and each sequence of a step.
     token_scratch_bytes: int

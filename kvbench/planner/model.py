@@ -48,6 +48,7 @@ def footprint_of(folder: Path, settings: Settings) -> Footprint:
         logit_flops=2 * tail,
         pair_flops=4 * spec.heads * spec.head_size * spec.layers,
         windows={size: count / spec.layers for size, count in Counter(spec.windows).items() if size},
+        is_16_bit=dtype.itemsize == 2,
         hidden_bytes=spec.hidden_size * dtype.itemsize,
         token_scratch_bytes=(3 * mlp_size + 6 * spec.hidden_size) * dtype.itemsize,
         sequence_scratch_bytes=3 * spec.vocab_size * 4,

@@ -26,13 +26,19 @@ class Question:
     terms: Terms
     width: int | None = None  # By default, any.
 
+    def __post_init__(self) -> None:
+        if not (self.model.is_16_bit or all(chip.is_measured for chip in self.chips)):
+            raise StartupError(
+                "the presets have no rates for float32; give --dtype bfloat16, or a profile as --gpu"
+            )
+
     @cached_property
     def lengths(self) -> Lengths:
         return self.traffic.lengths()
 
     @property
     def rigs(self) -> list[Rig]:
-        widths = [self.width] if self.width else [one for one in self.model.ranks if one <= _WIDEST]
+        widths = [self.width] if self.width else self._widths
         return [Rig(self.model, chip, one) for chip in self.chips for one in (widths if chip.is_gpu else [1])]
 
     def fits(self, rig: Rig) -> bool:
@@ -68,26 +74,26 @@ class Question:
     def why_it_does_not_fit(self, rig: Rig, limits: StepLimits) -> str:
         weights, kv, overhead, _ = rig.memory(limits)
         return (
-            f"the model does not fit {rig}: each device needs {weights / GB:,.1f} GB for weights, "
-            f"{self.lengths.longest * rig.kv_token_bytes / GB:,.1f} for the KV of the longest request "
-            f"({self.lengths.longest:,} tokens) and {overhead / GB:.1f} to run, and may use "
+            f"the model does not fit {'one ' * (rig.width == 1)}{rig}: each device needs {weights / GB:,.1f} "
+            f"GB for weights, {self.lengths.longest * rig.kv_token_bytes / GB:,.1f} for the KV of the "
+            f"longest request ({self.lengths.longest:,} tokens) and {overhead / GB:.1f} to run, and may use "
             f"{(weights + kv + overhead) / GB:,.1f}"
         )
 
     def check_width(self, width: int) -> None:
-        check_width(width, list(self.model.ranks), "does not divide the model")
+        check_width(width, self._widths, f"does not divide the model, or is beyond one host's {_WIDEST} GPUs")
 
-    def check(self, quantised: dict[str, Footprint]) -> None:
-        """Refuses a hopeless question, with the single changes that would help. `quantised` is by flag."""
+    def refuse_if_hopeless(self, quantised: dict[str, Footprint]) -> None:
+        """The error names the single changes that would help. `quantised` is by flag."""
         self.check_width(self.width or 1)
         if not (reason := self.why_not()):
             return
-        widths = sorted(self.model.ranks, key=lambda one: abs(one - (self.width or 1)))
+        widths = sorted(self._widths, key=lambda one: abs(one - (self.width or 1)))
         presets = sorted(map(preset, PRESETS), key=lambda chip: chip.hourly_price)
         changes = (
             {f"--tensor-parallel-size {one}": replace(self, width=one) for one in widths},
             {flag: replace(self, model=model) for flag, model in quantised.items()},
-            {f"--gpu {chip.name}": replace(self, chips=[chip]) for chip in presets},
+            {f"--gpu {chip.name}": replace(self, chips=[chip]) for chip in presets if self.model.is_16_bit},
         )
         nearest = [
             next((flag for flag, asked in kind.items() if not asked.why_not()), None) for kind in changes
@@ -100,6 +106,10 @@ class Question:
             else "shorten the requests, or change several"
         )
         raise StartupError(f"{reason}. No other width, quantisation or GPU is enough by itself: {way}")
+
+    @property
+    def _widths(self) -> list[int]:
+        return [one for one in self.model.ranks if one <= _WIDEST]
 
     def _lone_step_seconds(self, rig: Rig) -> float:
         work = decode_work(1, self.lengths.context)

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from kvbench.planner import charts, wording
 from kvbench.planner.answer import Json
 from kvbench.planner.question import Question
-from kvbench.planner.search import Findings, sample
+from kvbench.planner.samples import search_sample
+from kvbench.planner.search import Findings
 from kvbench.planner.slots import watch_slots
 from kvbench.planner.trial import Trial
 
@@ -56,7 +57,7 @@ def _pictures(answer: Json, question: Question, findings: Findings) -> Iterator[
     if not findings.winners:
         return
     yield _picture("Goodput of each layout", charts.goodputs(answer["search"]["cheapest"], question.rate))
-    best, requests = findings.winners[0], sample(question, question.rate / findings.cells)
+    best, requests = findings.winners[0], search_sample(question, question.rate / findings.cells).requests
     pace = best.result.time_per_token_ms
     reply_seconds = question.terms.ttft_seconds + question.lengths.output * (pace.p50 / 1e3 if pace else 0)
     seconds = min(2 * reply_seconds, requests[_TIMELINE_REQUESTS].arrival_seconds)

@@ -78,7 +78,7 @@ def first_token_seconds(rig: Rig, prompt_tokens: int) -> float:
     return sum(rig.step_seconds(Work.of([span])) for span in spans)
 
 
-class Seconds(NamedTuple):
+class WorkerSeconds(NamedTuple):
     """The least of a worker's time that a request takes."""
 
     prefill: float
@@ -86,7 +86,7 @@ class Seconds(NamedTuple):
     together: float  # Where its tokens ride in steps that read the weights anyway.
 
 
-def least_seconds(rig: Rig, lengths: Lengths, limits: StepLimits) -> Seconds:
+def least_seconds(rig: Rig, lengths: Lengths, limits: StepLimits) -> WorkerSeconds:
     batch, chunk = limits
     share, later = chunk / lengths.uncached, lengths.output - 1
     full_step = Work(1, chunk, min(chunk, share), share * lengths.prompt, share * lengths.pairs)
@@ -95,4 +95,6 @@ def least_seconds(rig: Rig, lengths: Lengths, limits: StepLimits) -> Seconds:
     read = later * lengths.context
     request = Work(0, lengths.uncached + later, lengths.output, lengths.prompt + read, lengths.pairs + read)
     share = min(chunk / request.tokens, batch / request.sequences)
-    return Seconds(prefill, decode, rig.step_seconds(Work(*(share * amount for amount in request))) / share)
+    return WorkerSeconds(
+        prefill, decode, rig.step_seconds(Work(*(share * amount for amount in request))) / share
+    )

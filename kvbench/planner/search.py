@@ -1,6 +1,5 @@
 """Simulates layouts from the cheapest up, until each placement has one that meets the targets."""
 
-import gc
 import multiprocessing
 import signal
 import time
@@ -8,21 +7,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.pool import AsyncResult, Pool
+from multiprocessing.pool import AsyncResult
+from multiprocessing.pool import Pool as Processes
 from typing import NamedTuple
 
 from kvbench.load.goodput import next_rate
-from kvbench.load.request import Request
 from kvbench.planner.candidates import Candidates
 from kvbench.planner.layout import Layout
 from kvbench.planner.question import Question
-from kvbench.planner.trial import OutOfTimeError, Result, Terms, Trial
+from kvbench.planner.samples import Sample, search_sample
+from kvbench.planner.trial import OutOfTimeError, Result, Terms, Trial, collect_garbage_rarely
 
-# A trial must outlast several replies, and be long enough for a queue to grow past the target.
-_REPLIES_PER_TRIAL, _TTFT_TARGETS_PER_TRIAL = 5, 20
-_FEWEST_REQUESTS, _MOST_REQUESTS = 400, 3000
-_LOWEST_RATE = 0.05  # A lower one is simulated as this, since idle time is not free.
-_WARM_UP_SHARE = 5  # One in this many.
 # A placement is given up at this many times the best price, and goodputs get this share of the time.
 _HOPELESS, _GOODPUT_SHARE = 2, 0.35
 
@@ -44,20 +39,8 @@ class Findings(NamedTuple):
     @property
     def winners(self) -> list[Tried]:
         """The best first."""
-        passed = (one for one in self.tried if one.goodput)
+        passed = (one for one in self.tried if one.result.passed)
         return sorted(passed, key=lambda one: (one.layout.hourly_price, -(one.goodput or 0)))
-
-
-def requests_per_trial(question: Question, rate: float) -> int:
-    terms = question.terms
-    reply_seconds = question.lengths.output * terms.tpot_seconds
-    seconds = max(_REPLIES_PER_TRIAL * reply_seconds, _TTFT_TARGETS_PER_TRIAL * terms.ttft_seconds)
-    return max(_FEWEST_REQUESTS, round(rate * seconds))
-
-
-def sample(question: Question, rate: float) -> list[Request]:
-    count = min(requests_per_trial(question, rate), _MOST_REQUESTS)
-    return question.traffic.at_rate(max(rate, _LOWEST_RATE), count)
 
 
 def search(question: Question, seconds: float, jobs: int, on_progress: Callable[[str], None]) -> Findings:
@@ -65,7 +48,7 @@ def search(question: Question, seconds: float, jobs: int, on_progress: Callable[
     with multiprocessing.get_context("spawn").Pool(jobs, _prepare_process) as pool:
         is_complete = False
         with suppress(OutOfTimeError):
-            for one in _try_in_order(question, candidates, pool, jobs, deadline - _GOODPUT_SHARE * seconds):
+            for one in _try_in_order(question, candidates, pool, jobs, deadline, _GOODPUT_SHARE * seconds):
                 tried.append(one)
                 verdict = "passed" if one.result.passed else "failed"
                 on_progress(f"{one.layout.placement}, {one.layout.times(candidates.cells)}: {verdict}")
@@ -88,10 +71,15 @@ def search(question: Question, seconds: float, jobs: int, on_progress: Callable[
 
 
 def _try_in_order(
-    question: Question, candidates: Candidates, pool: Pool, jobs: int, deadline: float
+    question: Question,
+    candidates: Candidates,
+    pool: Processes,
+    jobs: int,
+    deadline: float,
+    for_goodput: float,
 ) -> Iterator[Tried]:
     """Trials run ahead on the other cores, but are read in order, so the cores' number changes no answer."""
-    requests, prices = sample(question, candidates.rate), dict[str, float]()
+    sample, prices = search_sample(question, candidates.rate), dict[str, float]()
 
     def is_wanted(layout: Layout) -> bool:
         is_affordable = not prices or layout.hourly_price <= _HOPELESS * min(prices.values())
@@ -101,7 +89,14 @@ def _try_in_order(
     running: deque[tuple[Layout, AsyncResult[Result]]] = deque()
     while True:
         while len(running) < jobs and (layout := next(layouts, None)):
-            running.append((layout, pool.apply_async(_run, (layout, question.terms, requests, deadline))))
+            running.append(
+                (
+                    layout,
+                    pool.apply_async(
+                        _run, (layout, question.terms, sample, deadline - for_goodput * bool(prices))
+                    ),
+                )
+            )
         if not running:
             return
         layout, outcome = running.popleft()
@@ -115,8 +110,8 @@ def _holds_any_request(question: Question, layout: Layout) -> bool:
     return all(rig.kv_tokens(layout.limits) >= question.lengths.longest for rig, _ in layout.pools.values())
 
 
-def _run(layout: Layout, terms: Terms, requests: list[Request], deadline: float) -> Result:
-    return Trial(layout, terms, requests, len(requests) // _WARM_UP_SHARE).run(deadline=deadline)
+def _run(layout: Layout, terms: Terms, sample: Sample, deadline: float) -> Result:
+    return Trial(layout, terms, *sample).run(deadline=deadline)
 
 
 def _goodput(
@@ -126,10 +121,12 @@ def _goodput(
     verdicts, following = {max(rate, ceiling): False, rate: True}, None
     with suppress(OutOfTimeError):
         while ceiling > rate and (following := next_rate(rate, verdicts)):
-            verdicts[following] = _run(layout, question.terms, sample(question, following), deadline).passed
+            verdicts[following] = _run(
+                layout, question.terms, search_sample(question, following), deadline
+            ).passed
     return max(one for one, passed in verdicts.items() if passed), following is None
 
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
-    gc.set_threshold(50_000)
+    collect_garbage_rarely()

@@ -11,6 +11,7 @@ from kvbench.load.workloads import arrival_times
 
 _BUSY_SECONDS = 60
 MOST_TO_CHECK = 1_000_000
+LOWEST_RATE = 0.05  # Idle time must be simulated too.
 
 
 class Lengths(NamedTuple):
@@ -31,10 +32,14 @@ class Traffic:
     requests: Sequence[Request]  # A trace, or the one request that repeats.
     arrival_cv: float = 1
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return any(one.block_ids for one in self.requests)
+
     def at_rate(self, rate: float, count: int) -> list[Request]:
         """Requests from all over the trace, or its first ones if they share prefixes."""
         known = self.requests
-        stride = 1 if any(one.block_ids for one in known) else max(1, len(known) / count)
+        stride = 1 if self.shares_prefixes else max(1, len(known) / count)
         sample = []
         for number, seconds in enumerate(arrival_times(count, rate, self.arrival_cv)):
             lap, index = divmod(int(number * stride), len(known))

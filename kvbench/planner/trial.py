@@ -1,5 +1,6 @@
 """Serves requests on a simulated layout, and judges it by the rule of `kvrelay bench serve`."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +23,7 @@ _BLOCKS_PER_SEQUENCE = 24
 
 
 class Terms(NamedTuple):
-    """What all of a plan's trials have in common."""
+    """The targets and the link, which all of a plan's trials have in common."""
 
     ttft_seconds: float
     tpot_seconds: float
@@ -100,11 +101,13 @@ class Trial:
         terms: Terms,
         requests: Sequence[Request],
         warm_up: int = 0,
+        most_ttft_seconds: float = math.inf,
         *,
         coasts: bool = True,
     ) -> None:
         """The first `warm_up` requests do not count. Each must fit every worker's pool."""
-        self._terms, self._count, self._warm_up = terms, len(requests) - warm_up, warm_up
+        self._terms = terms._replace(ttft_seconds=min(terms.ttft_seconds, most_ttft_seconds))  # To judge by.
+        self._count, self._warm_up = len(requests) - warm_up, warm_up
         length = sum(one.prompt_tokens + one.output_tokens for one in requests) // len(requests)
         block_size, machines = 16 * max(1, length // (16 * _BLOCKS_PER_SEQUENCE)), []
         for role, (rig, workers) in layout.pools.items():
@@ -182,6 +185,12 @@ class Trial:
             requests=judged,
             seconds=seconds,
         )
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that runs trials, which hold millions of objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _prompt(request: Request) -> list[int]:

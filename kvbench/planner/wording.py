@@ -26,7 +26,7 @@ def question_parts(answer: Json) -> Iterator[Part]:
         source = "a measured profile" if gpu["is_measured"] else "an estimate from its datasheet"
         yield (
             f"{gpu['name']} is {source}: {gpu['memory_bytes'] / GB:,.0f} GB, and an effective "
-            f"{gpu['bandwidth'] / GB:,.0f} GB/s and {gpu['matrix_rate'] / 1e12:,.3g} TFLOP/s, at an assumed "
+            f"{gpu['bandwidth'] / GB:,.0f} GB/s and {gpu['matrix_rate'] / 1e12:,.4g} TFLOP/s, at an assumed "
             f"${gpu['hourly_price']:.2f} an hour."
         )
     yield from answer["notes"]
@@ -38,7 +38,7 @@ def roofline_parts(answer: Json, roofline: Json) -> Iterator[Part]:
         f"Roofline of decoding on {roofline['worker']}. Each device has {memory['weights'] / GB:,.1f} GB of "
         f"weights, {memory['overhead'] / GB:.1f} of overhead and {max(0, memory['kv']) / GB:,.1f} for KV. A "
         f"sequence of {answer['tokens']['context']:,.0f} tokens takes "
-        f"{roofline['kv_bytes_per_sequence'] / GB:.3g} GB, so {roofline['fits']:,} fit, against "
+        f"{1e3 * roofline['kv_bytes_per_sequence'] / GB:,.1f} MB, so {roofline['fits']:,} fit, against "
         f"{roofline['fits_unpaged']:,} if each reserved the whole context."
     )
     if best:
@@ -48,7 +48,7 @@ def roofline_parts(answer: Json, roofline: Json) -> Iterator[Part]:
             "a third more tokens."
         )
     yield Table(
-        ["Stored", "Weights, GB", "Fit", "Meet target", "Batch", "Limit", "Step, ms", "Tokens/s per GPU"],
+        ["Stored", "Weights, GB", "Fit", "Meet target", "Batch", "Limit", "Step, ms", "Tokens/s per device"],
         [_roofline_row(name, one) for name, one in ({"as given": roofline} | roofline["quantised"]).items()],
     )
 
@@ -56,16 +56,17 @@ def roofline_parts(answer: Json, roofline: Json) -> Iterator[Part]:
 def search_parts(answer: Json) -> Iterator[Part]:
     search = answer["search"]
     if not (cheapest := search["cheapest"]):
-        yield f"Simulated: none of the {len(search['tried'])} layouts tried meets the targets."
+        yield f"Simulated: no layout has met the targets, of {len(search['tried'])} tried."
         if search["tried"]:
-            yield "This came nearest; raise the target that it misses, or add a faster --gpu."
+            advice = "; raise the target that it misses, or add a faster --gpu" * search["is_complete"]
+            yield f"This came nearest{advice}."
             yield layouts_table([max(search["tried"], key=lambda one: one["share_meeting_targets"])])
     else:
         yield f"Simulated: the cheapest layout of each placement, of {len(search['tried'])} tried."
         yield layouts_table(cheapest)
         yield from _verdict(cheapest)
     if search["cells"] > 1:
-        yield f"Each was simulated as one of {search['cells']:,} equal cells, so a few workers fewer may do."
+        yield f"It was planned as {search['cells']:,} equal cells of whole workers, so fewer may do."
     if not search["is_complete"]:
         yield "Time ran out before every placement had a layout; raise --search-seconds."
 
@@ -74,7 +75,7 @@ def check_parts(answer: Json) -> Iterator[Part]:
     check = answer["check"]
     yield (
         f"Simulated: it {'meets' if check['passed'] else 'misses'} the targets. It served "
-        f"{check['requests']:,} requests in {check['seconds']:,.0f} s, at "
+        f"{check['requests']:,} request(s) in {check['seconds']:,.0f} s, at "
         f"{check['output_tokens_per_second']:,.0f} output tokens/s, and found {check['cached_share']:.0%} of "
         "prompt tokens cached."
     )
@@ -88,18 +89,19 @@ def layouts_table(layouts: list[Json]) -> Table:
 
 def _verdict(cheapest: list[Json]) -> Iterator[str]:
     best = cheapest[0]
-    tied = [one["placement"] for one in cheapest[1:] if one["dollars_per_hour"] == best["dollars_per_hour"]]
+    rivals = [one for one in cheapest[1:] if one["dollars_per_hour"] == best["dollars_per_hour"]]
+    is_settled = not any(one["goodput_is_lower_bound"] for one in rivals)
     if best["gpus"] == max(pool["tensor_parallel_size"] for pool in best["pools"].values()):
         verdict = "One worker is enough, so there is nothing to split"
     elif best["placement"] == "colocated":
         verdict = "Colocated serving wins: splitting the phases does not pay here"
     else:
         verdict = f"{best['placement'].capitalize()} placement wins"
-    yield (
-        f"{verdict}. {' and '.join(tied).capitalize()} would cost the same, with no more goodput."
-        if tied
-        else f"{verdict}."
-    )
+    tied = " and ".join(one["placement"] for one in rivals).capitalize()
+    if not is_settled:
+        yield f"{tied} would cost the same as {best['placement']}; time ran out before goodput could decide."
+    else:
+        yield f"{verdict}. {tied} would cost the same, with no more goodput." if rivals else f"{verdict}."
     yield (
         f"Use {best['layout']}, with --placement {best['placement']}. At this rate, a million output tokens "
         f"cost ${best['dollars_per_million_output_tokens']:.3g}, or a million tokens in and out "

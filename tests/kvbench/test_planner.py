@@ -17,6 +17,7 @@ from kvbench.planner.model import footprint_of
 from kvbench.planner.question import Question
 from kvbench.planner.rig import Rig, StepLimits, decode_work
 from kvbench.planner.roofline import point, roofline
+from kvbench.planner.samples import search_sample
 from kvbench.planner.search import search
 from kvbench.planner.traffic import Traffic
 from kvbench.planner.trial import Terms, Trial
@@ -145,7 +146,7 @@ def test_a_bad_profile_is_refused_with_the_cause(tmp_path, content, message):
 def test_a_hopeless_question_gets_the_reason_and_the_nearest_that_works(asked, message):
     smaller = {"--quantization int4": footprint(asked.get("shape", "llama-3-8b"), quantization="int4")}
     with pytest.raises(StartupError, match=message):
-        question(**asked).check(smaller)
+        question(**asked).refuse_if_hopeless(smaller)
 
 
 @pytest.mark.parametrize("cluster", [("colocated", 0, 1), ("strict", 1, 1)])
@@ -189,6 +190,13 @@ def test_candidates_cover_widths_unlike_pools_and_large_fleets():
     pairs = {tuple((pool.rig.chip.name, pool.rig.width) for pool in one.pools.values()) for one in layouts}
     assert (("h100", 2), ("h200", 2)) in pairs
     assert len({one.limits for one in layouts if one.placement == "colocated"}) > 2
+
+
+def test_a_sample_that_is_cut_short_does_not_pass_a_growing_queue():
+    asked = question(traffic=fixed(256, 2), rate=200, terms=Terms(10, 1, 25e9))
+    sample, one = search_sample(asked, 200), layout("colocated", 0, 1)
+    assert Trial(one, asked.terms, sample.requests).run().seconds > 1.1 * len(sample.requests) / 200
+    assert not Trial(one, asked.terms, *sample).run().passed
 
 
 def test_a_search_that_runs_out_of_time_says_so():

@@ -57,6 +57,10 @@ def test_the_config_file_loads_and_holds_until_the_rate_doubles(planned):
         20,
     )
     assert "it meets the targets" in plan("--check", config, "--gpu", "h100", *LOAD).output
+    (tight := folder / "tight.yaml").write_text(config.read_text() + "num-kv-blocks: 9\n")
+    assert (
+        "in place of: num-kv-blocks" in plan("--check", tight, "--gpu", "h100", *LOAD, "--seconds", 1).output
+    )
     doubled = plan("--check", config, "--gpu", "h100", *LOAD[:-1], 48, "--json")
     assert (doubled.exit_code, json.loads(doubled.stdout)["check"]["passed"]) == (1, False)
 
@@ -103,6 +107,9 @@ def test_a_folder_and_a_trace_are_enough_and_a_name_stays_text(tiny, tmp_path):
         ("llama-3-8b --gpu h100 --rate nan", "--rate: must be above 0"),
         ("llama-3-8b --gpu h100 --rate 1", "give --tpot-target-ms"),
         ("llama-3-8b --gpu h100 --gpu l4 --price 2 --rate 1", "give one for each"),
+        ("llama-3-8b --gpu h100 --rate 0.0001", "from 0.05 to"),
+        ("llama-3-8b --gpu h100 --rate 1 --tpot-target-ms 30 --dtype float32", "no rates for float32"),
+        ("llama-3-8b --gpu h100 --rate 1 --tpot-target-ms 30 --tensor-parallel-size 16", "work: 1, 2, 4, 8$"),
         ("llama-9 --gpu h100 --rate 1 --tpot-target-ms 30", "one of: llama-2-7b, llama-3-8b"),
     ],
 )
