@@ -1,4 +1,4 @@
-"""`python -m kvbench.planner.validation SHAPE PROFILE`: the planner's predictions beside real runs."""
+"""`python -m kvbench.predictions SHAPE PROFILE`: the planner's predictions beside real runs."""
 
 import argparse
 import asyncio

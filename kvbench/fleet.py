@@ -1,4 +1,4 @@
-"""`python -m kvbench.planner.fleet TRACE [TRACE]`: each placement's goodput on a simulated fleet of one size.
+"""`python -m kvbench.fleet TRACE [TRACE]`: each placement's goodput on a simulated fleet of one size.
 
 With two traces, the load alternates between them.
 """
