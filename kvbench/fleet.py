@@ -109,8 +109,16 @@ def main() -> None:
         rung, layout = _highest(
             fleet.layouts(placement), lambda one, rung: fleet.passes(one, rates[rung], options.seconds)
         )
-        while options.period and rung < _RUNGS and not fleet.passes(layout, rates[rung], options.period):
-            rung += 1
+        if options.period:  # Short periods forgive an overload, so the rung and the best layout may change.
+            confirmed = (
+                (lower, one)
+                for lower in range(rung, _RUNGS)
+                for one in fleet.layouts(placement)
+                if all(
+                    fleet.passes(one, rates[lower], seconds) for seconds in (options.seconds, options.period)
+                )
+            )
+            rung, layout = next(confirmed, (_RUNGS, layout))
         print(f"Simulated goodput: {rates[rung]:.1f} requests/s on {_name(layout)}", flush=True)
 
 

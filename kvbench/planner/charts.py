@@ -66,8 +66,8 @@ def goodputs(cheapest: list[Json], rate: float) -> Figure:
     names = [
         f"{one['placement']}, ${one['dollars_per_hour']:,.2f} an hour\n{one['layout']}" for one in cheapest
     ]
-    axes.bar_label(axes.barh(names, [one["goodput"] for one in cheapest]), fmt="{:.4g}", padding=3)
-    axes.axvline(rate, color="C1", linestyle="--", label=f"needed: {rate:.4g}")
+    axes.bar_label(axes.barh(names, [one["goodput"] for one in cheapest]), fmt="{:,.5g}", padding=3)
+    axes.axvline(rate, color="C1", linestyle="--", label=f"needed: {rate:,.5g}")
     axes.invert_yaxis()
     _finish(axes, "Simulated goodput, requests/s")
     figure.legend(loc="outside lower center", frameon=False)

@@ -18,8 +18,8 @@ Part = str | Table
 def question_parts(answer: Json) -> Iterator[Part]:
     tokens = answer["tokens"]
     yield (
-        f"{answer['model']} at {answer['rate']:.4g} requests/s, of {tokens['prompt']:,.0f} tokens in and "
-        f"{tokens['output']:,.0f} out. 90% of requests must get their first token within "
+        f"{answer['model']} at {round(answer['rate'], 2):,.9g} requests/s, of {tokens['prompt']:,.0f} tokens "
+        f"in and {tokens['output']:,.0f} out. 90% of requests must get their first token within "
         f"{answer['ttft_target_ms']:g} ms, and then average {answer['tpot_target_ms']:g} ms a token or less."
     )
     for gpu in answer["gpus"]:
@@ -133,7 +133,7 @@ def _layout_row(one: Json) -> list[str]:
         f"{one['share_meeting_targets']:.1%}",
         f"{first['p90']:,.0f} ms" if first else "",
         f"{later['p90']:.1f} ms" if later else "",
-        f"{'≥ ' * one['goodput_is_lower_bound']}{goodput:.4g}/s" if goodput else "",
+        f"{'≥ ' * one['goodput_is_lower_bound']}{round(goodput, 2):,.5g}/s" if goodput else "",
         f"{one['dollars_per_hour']:,.2f}",
         f"{one['dollars_per_million_output_tokens']:.3g}",
     ]

@@ -1,7 +1,9 @@
 """A simulated worker that takes uneventful steps together. Each still ends when it would have."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from kvbench.simulation.clock import Action
@@ -74,11 +76,13 @@ class CoastingWorker(Worker):
         if (steps := uneventful_steps(self.state.scheduler)) < 2:
             super()._launch_steps()
             return
-        edges = self._edges = [self.clock.now]
-        streams, context, _ = self._work()[2:]
-        while len(edges) <= steps and edges[-1] - edges[0] < _LONGEST_RUN_SECONDS:
-            edges.append(edges[-1] + self._step_seconds(Work(1, streams, streams, context, context)))
-            context += streams
+        # Only the context changes, so each step is longer than the last by the same time.
+        seconds = self._step_seconds(self._work())
+        growth = self._step_seconds(self._work(ahead=1)) - seconds
+        count = min(steps, math.ceil(_LONGEST_RUN_SECONDS / seconds))
+        edges = self._edges = [
+            *accumulate((seconds + i * growth for i in range(count)), initial=self.clock.now)
+        ]
         self.clock.at(edges[-1], self._end_run, edges)
 
     def _end_run(self, edges: list[float]) -> None:
@@ -95,5 +99,5 @@ class CoastingWorker(Worker):
             self.in_flight.append((state.plan_step(), edges[ended + 1], edges[ended + 1] - edges[ended]))
             self.clock.at(edges[ended + 1], self.do, self._finish_step)
 
-    def _work(self) -> Work:
-        return Work.of((one.computed, 1) for one in self.state.scheduler.running.values())
+    def _work(self, ahead: int = 0) -> Work:
+        return Work.of((one.computed + ahead, 1) for one in self.state.scheduler.running.values())
