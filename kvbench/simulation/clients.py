@@ -136,6 +136,7 @@ class Clients:
             sampling=pb.Sampling(
                 max_tokens=params.max_tokens,
                 seed=params.seed,
+                temperature=params.temperature,
                 stop_token_ids=params.stop_token_ids,
                 repetition_penalty=1,
             ),

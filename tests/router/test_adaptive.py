@@ -117,9 +117,12 @@ def test_a_short_prompt_passes_long_ones_which_still_get_their_turn():
 def test_tenants_share_by_tokens_whatever_they_have_queued():
     many = [request(0, 64, 1, tenant="many") for _ in range(400)]
     large = [request(0.1, 512, 1, tenant="large") for _ in range(50)]
-    run = replay(PAIR, many + large).run(until=25)
-    served = [sum(len(one.prompt) for one in own if run.token_times[one]) for own in (many, large)]
-    assert served[0] == pytest.approx(served[1], rel=0.25)
+    times = replay(PAIR, many + large).run(until=40).token_times
+    # The first tenant fills the workers before the second comes, so the start does not count.
+    served = [
+        sum(len(one.prompt) for one in own if times[one] and times[one][0] > 10) for own in (many, large)
+    ]
+    assert served[0] == pytest.approx(served[1], rel=0.15)
 
 
 def test_a_flood_of_batch_work_barely_delays_interactive_requests():
