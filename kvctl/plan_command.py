@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from kvbench.load.plan import check_positive
+from kvbench.load.plan import check_arrival_cv, check_positive
 from kvbench.load.request import Request
 from kvbench.load.traces import read_trace, spread_ties
 from kvbench.planner.chips import PRESETS, Chip, find_chip
 from kvbench.planner.traffic import LOWEST_RATE, MOST_TO_CHECK, Traffic
 from kvbench.shapes import SHAPES
+from kvctl.bench_commands import AsForServe
 from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
 
-AsForServe = Annotated[str | None, typer.Option(help="As for serve.")]
 _INPUT_TOKENS, _OUTPUT_TOKENS = 1024, 256
 _MOST_TOKENS, _MOST_RATE = 1 << 22, 1e6
 
@@ -77,8 +77,7 @@ def plan(
         seconds=seconds,
         search_seconds=search_seconds or None,
     )
-    if arrival_cv and not 0.01 <= arrival_cv <= 10:
-        raise StartupError("--arrival-cv: must be 0, or from 0.01 to 10")
+    check_arrival_cv(arrival_cv)
     if trace and (input_tokens or output_tokens):
         raise StartupError("give --trace, or --input-tokens and --output-tokens, not both")
     if not (LOWEST_RATE <= rate <= _MOST_RATE if rate else trace):

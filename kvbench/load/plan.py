@@ -125,11 +125,17 @@ def check_positive(**flags: float | None) -> None:
             raise StartupError(f"--{name.replace('_', '-')}: must be above 0, not {value:g}")
 
 
+def check_arrival_cv(variation: float | None) -> None:
+    if variation and not 0.01 <= variation <= 10:
+        raise StartupError("--arrival-cv: must be 0, or from 0.01 to 10")
+
+
 def _check(options: Options, name: str) -> None:
     """An option that would have no effect is refused, since the run would not be the one that was meant."""
     positive = "input_tokens output_tokens period concurrency rate requests seconds length_scale time_scale"
     check_positive(**{flag: getattr(options, flag) for flag in positive.split()})
     lengths, variation = (options.input_tokens, options.output_tokens), options.arrival_cv
+    check_arrival_cv(variation)
     is_retimed, is_limited = options.rate or options.concurrency, options.requests or options.seconds
     problems = {
         f"no workload is called {name!r}; there are {', '.join(WORKLOADS)}": (
@@ -143,7 +149,6 @@ def _check(options: Options, name: str) -> None:
         ),
         f"{name} has its own lengths; --length-scale changes them": any(lengths) and name != "fixed",
         "--period is only for the shifting workload": options.period and name != "shifting",
-        "--arrival-cv: must be 0, or from 0.01 to 10": variation and not 0.01 <= variation <= 10,
         "--arrival-cv needs --rate or --goodput": variation is not None and not options.rate,
         "stall has its own seven arrivals; --time-scale moves them": (
             name == "stall" and (is_retimed or is_limited)

@@ -1,6 +1,7 @@
 """One request of a load. Its tokens are drawn on demand, since a trace has far too many to keep."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 
@@ -17,11 +18,15 @@ class Request:
     # It is sent to disturb the other streams, so its own gaps are left out.
     is_disturbance: bool = False
 
+    def block_ends(self) -> Iterator[tuple[int, int]]:
+        """Each block's id, and the position at which it ends."""
+        for count, block_id in enumerate(self.block_ids, 1):
+            yield block_id, min(self.prompt_tokens, int(count * self.block_tokens))
+
     def prompt(self, vocabulary: range, salt: str = "") -> list[int]:
         """Prompts with different salts have nothing in common."""
         tokens: list[int] = []
-        for count, block_id in enumerate(self.block_ids, 1):
-            end = min(self.prompt_tokens, int(count * self.block_tokens))
+        for block_id, end in self.block_ends():
             tokens += random.Random(f"{salt} block {block_id}").choices(vocabulary, k=end - len(tokens))
         rest = self.prompt_tokens - len(tokens)
         return tokens + random.Random(f"{salt} request {self.number}").choices(vocabulary, k=rest)

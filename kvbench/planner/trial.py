@@ -12,6 +12,7 @@ from kvbench.load.request import Request
 from kvbench.planner.layout import Layout
 from kvbench.simulation.calm import START_SECONDS, Machine, calm_world
 from kvengine.scheduler import Limits
+from kvrelay.blocks import blocks_for
 from kvrelay.errors import KvrelayError
 from kvrelay.v1 import worker_pb2 as pb
 from router.jobs import Job, Origin
@@ -111,7 +112,7 @@ class Trial:
         length = sum(one.prompt_tokens + one.output_tokens for one in requests) // len(requests)
         block_size, machines = 16 * max(1, length // (16 * _BLOCKS_PER_SEQUENCE)), []
         for role, (rig, workers) in layout.pools.items():
-            limits = Limits(block_size, -(-rig.kv_tokens(layout.limits) // block_size), *layout.limits)
+            limits = Limits(block_size, blocks_for(rig.kv_tokens(layout.limits), block_size), *layout.limits)
             link = rig.kv_token_bytes / terms.link_bytes_per_second
             machines += [Machine(role, limits, rig.step_seconds, link)] * workers
         targets = pb.Targets(first_token_seconds=terms.ttft_seconds, per_token_seconds=terms.tpot_seconds)
@@ -196,8 +197,7 @@ def collect_garbage_rarely() -> None:
 def _prompt(request: Request) -> list[int]:
     """Only which parts are shared matters here, so each part repeats one token."""
     tokens: list[int] = []
-    for count, block_id in enumerate(request.block_ids, 1):
-        end = min(request.prompt_tokens, int(count * request.block_tokens))
+    for block_id, end in request.block_ends():
         tokens += [hash(block_id) % (1 << 29) * 2 + 1] * (end - len(tokens))
     return tokens + [request.number * 2 + 2] * (request.prompt_tokens - len(tokens))
 
