@@ -54,12 +54,13 @@ def format_of(config: Config | None) -> Format | None:
     if method not in _METHODS:
         raise StartupError(f"the quantisation {method!r} is not supported; these are: {', '.join(_METHODS)}")
     try:
-        found = _METHODS[method](config)._replace(excluded=_excluded(config.get("quantization") or config))
-        if found and found.kind != "fp4" and found.group % RUN:
+        if not (found := _METHODS[method](config)):
+            return None
+        if found.kind != "fp4" and found.group % RUN:
             raise ValueError(f"groups of {found.group}; they must be a multiple of {RUN}")
+        return found._replace(excluded=_excluded(config.get("quantization") or config))
     except ValueError as error:
         raise StartupError(f"the quantisation {method!r} is not supported with {error}") from None
-    return found
 
 
 def _one_of(name: str, value: Any, *supported: Any) -> Any:
