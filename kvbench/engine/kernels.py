@@ -14,6 +14,7 @@ from kvengine.hardware import Hardware, Share, choose_hardware
 from kvengine.models.config import read_config
 from kvengine.models.spec import DTYPES, spec_of
 from kvengine.plan import Draw, Plan
+from kvplan.costs.footprint import Footprint
 from kvplan.costs.model import footprint_of
 from kvplan.costs.shapes import model_folder
 from kvrelay.errors import StartupError
@@ -33,7 +34,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
         spec, dtype = spec_of(config), DTYPES.get(settings.dtype) or config.dtype or torch.float32
         if context > spec.max_positions:
             raise StartupError(f"--context {context} is beyond the shape's {spec.max_positions} positions")
-        bandwidth, rate = _device_limits(hardware, share, dtype)
+        bandwidth, rate = device_limits(hardware, share, dtype)
         engine = build_engine(settings, folder, share)
         model = footprint_of(folder, settings)
     yield Figure("memory bandwidth", f"{bandwidth / 1e9:,.1f} GB/s", hardware.name, bandwidth)
@@ -44,10 +45,7 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
 
     def figure(name: str, plan: Plan) -> Figure:
         seconds = seconds_per_step(engine, [with_bounded_group(engine.limits, plan)], _SECONDS_PER_FIGURE)
-        weights, products, cache, mixing = model.effort_of_chunks([(one.position, len(one)) for one in plan])
-        floor, bound = max(
-            ((weights + cache) / bandwidth, "bandwidth"), ((products + mixing) / rate, "arithmetic")
-        )
+        floor, bound = floor_of(model, plan, bandwidth, rate)
         speed = f"{sum(map(len, plan)) / seconds:,.0f} tokens/s"
         note = f"{seconds / floor:.2f} x the floor of {floor * 1e3:.2f} ms ({bound}); {speed}"
         return Figure(name, f"{seconds * 1e3:.2f} ms", note, seconds / floor)
@@ -73,6 +71,12 @@ def measure(settings: Settings, share: Share, batches: Sequence[int], context: i
     yield figure(f"prefill {tokens}", plan)
 
 
+def floor_of(model: Footprint, plan: Plan, bandwidth: float, rate: float) -> tuple[float, str]:
+    """The least seconds that the step can take, and what sets them."""
+    weights, products, cache, mixing = model.effort_of_chunks([(one.position, len(one)) for one in plan])
+    return max(((weights + cache) / bandwidth, "bandwidth"), ((products + mixing) / rate, "arithmetic"))
+
+
 def quantised(settings: Settings, share: Share, batch: int, context: int) -> Iterator[Figure]:
     """Weights matter most to a lone stream, and KV to a batch. Each score is a gain over 16 bits."""
 
@@ -96,7 +100,7 @@ def quantised(settings: Settings, share: Share, batch: int, context: int) -> Ite
                 )
 
 
-def _device_limits(hardware: Hardware, share: Share, dtype: torch.dtype) -> tuple[float, float]:
+def device_limits(hardware: Hardware, share: Share, dtype: torch.dtype) -> tuple[float, float]:
     """Bytes and FLOP per second: the best of torch's own operations and of the back end's product."""
     device = hardware.device
     side, math_dtype = (8192, dtype) if device.is_gpu else (768, torch.float32)

@@ -10,7 +10,6 @@ import typer
 from kvbench.batching.policies import POLICIES
 from kvbench.load.plan import check_positive
 from kvctl.commands.bench_serve import plot, serve
-from kvctl.processes.resources import free_memory_bytes, usable_cores
 from kvplan.costs.chips import PROFILE_FILE
 from kvplan.costs.shapes import SHAPES
 from kvrelay import SamplingParams
@@ -18,6 +17,7 @@ from kvrelay.config import load_settings
 from kvrelay.errors import StartupError
 from kvrelay.figures import Figure, print_table
 from kvrelay.files import read_text
+from kvrelay.resources import free_memory_bytes, usable_cores
 from kvrelay.settings import Settings
 
 if TYPE_CHECKING:

@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import Progress
 
 from kvctl.processes.model_files import locate_config
-from kvctl.processes.resources import usable_cores
 from kvplan.costs.chips import Chip
 from kvplan.costs.footprint import Footprint
 from kvplan.costs.model import footprint_of
@@ -28,6 +27,7 @@ from kvplan.trial import Terms, Trial, collect_garbage_rarely
 from kvrelay.errors import StartupError, explained
 from kvrelay.figures import print_table
 from kvrelay.outputs import has_content
+from kvrelay.resources import usable_cores
 from kvrelay.settings import Settings
 
 _LEVERS = (

@@ -6,12 +6,12 @@ from typing import Any
 from kvctl.processes.environment import exiting, prepare_router, prepare_worker
 from kvctl.processes.launch import Launch
 from kvctl.processes.model_files import locate_model
-from kvctl.processes.resources import free_memory_bytes, usable_cores
 from kvrelay.credentials import with_cluster_token
 from kvrelay.errors import StartupError
 from kvrelay.logs import configure_logs
 from kvrelay.network import Network
 from kvrelay.registry import Registry
+from kvrelay.resources import free_memory_bytes, usable_cores
 from kvrelay.rpc import join_address, listening_socket
 from kvrelay.settings import Settings
 from router.limits.access import check_keys

@@ -16,12 +16,12 @@ from kvctl.processes.children import Backoff, Child
 from kvctl.processes.default_workers import with_default_workers
 from kvctl.processes.launch import Launch
 from kvctl.processes.model_files import locate_draft, locate_model
-from kvctl.processes.resources import free_memory_bytes, usable_cores
 from kvengine.cache.sizing import HOST_RUNTIME_BYTES, mib
 from kvengine.platform.cores import BOARD_BYTES_PER_WORKER
 from kvrelay.errors import KvrelayError, StartupError
 from kvrelay.logs import configure_logs
 from kvrelay.network import Network
+from kvrelay.resources import free_memory_bytes, usable_cores
 from kvrelay.rpc import listening_socket
 from kvrelay.settings import POOLS, Settings
 from kvrelay.tasks import until_one_ends

@@ -15,9 +15,9 @@ import ray
 from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-from kvctl.processes.resources import usable_cores
 from kvctl.ray import store
 from kvrelay.errors import StartupError
+from kvrelay.resources import usable_cores
 
 # Without it, Ray listens on the machine's outside address, where anyone could run code.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

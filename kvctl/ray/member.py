@@ -16,11 +16,11 @@ import ray
 
 from kvctl.processes.children import Backoff, Child
 from kvctl.processes.launch import Launch
-from kvctl.processes.resources import free_memory_bytes
 from kvctl.ray import store
 from kvctl.ray.deployment import Resources, Template
 from kvctl.ray.rollout import State
 from kvrelay.errors import StartupError
+from kvrelay.resources import free_memory_bytes
 
 log = logging.getLogger(__name__)
 

@@ -46,7 +46,7 @@ def test_every_timed_chunk_has_windows_or_state_of_its_own(shape, monkeypatch):
 
     engines, steps = [], []
     monkeypatch.setattr(kernels, "seconds_per_step", untimed)
-    monkeypatch.setattr(kernels, "_device_limits", lambda *_: (1e9, 1e9))
+    monkeypatch.setattr(kernels, "device_limits", lambda *_: (1e9, 1e9))
     list(kernels.measure(Settings(model=shape, device="cpu", kernels="torch"), SHARE, [8], 150))
     steps += [plan for plans in profiling._steps(engines[0], 8, 150) for plan in plans]
     assert len(steps) > 30

@@ -1,6 +1,6 @@
 import pytest
 
-from kvctl.processes.resources import free_memory_bytes, usable_cores
+from kvrelay.resources import free_memory_bytes, usable_cores
 
 V2 = {
     "proc/self/cgroup": "0::/pod/container\n",
