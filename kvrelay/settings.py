@@ -128,6 +128,12 @@ class RouterSettings(ClusterSettings):
         le=1e9,
         description="The gap between tokens to aim for; by default five lone steps, and at least 20 ms.",
     )
+    api_server_count: int | None = Field(
+        None,
+        ge=1,
+        le=64,
+        description="The router's processes; by default one for every 4 GPU workers, if it has the cores.",
+    )
     max_queued_requests: int = Field(
         4096, ge=1, description="Requests that may wait in the router; more are refused."
     )
@@ -230,7 +236,7 @@ class WorkerSettings(ClusterSettings):
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of each GPU's memory to use."
     )
-    kv_transport: Literal["auto", "grpc", "ipc", "nccl", "gloo"] = Field(
+    kv_transport: Literal["auto", "grpc", "ipc", "nixl", "nccl", "gloo"] = Field(
         "auto", description="The KV transfer backend; auto takes the best that two workers share."
     )
 

@@ -70,7 +70,7 @@ WITHOUT_EFFECT = {
         """distributed-executor-backend distributed-timeout-seconds all2all-backend eplb-config
         expert-placement-strategy dbo-decode-token-threshold dbo-prefill-token-threshold
         decode-context-parallel-size dcp-comm-backend cp-kv-cache-interleave-size data-parallel-backend
-        data-parallel-address data-parallel-rpc-port master-addr master-port api-server-count
+        data-parallel-address data-parallel-rpc-port master-addr master-port
         renderer-num-workers""",
         "one",
     ),
