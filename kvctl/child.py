@@ -45,17 +45,17 @@ def _run_router(launch: Launch, supervisor: Supervisor) -> None:
     prepare_router()
     from kvctl.processes.router_process import run_router
 
-    async def find_workers(router: Any, frontend: Any) -> None:
+    async def find_workers(router: Any) -> None:
         addresses = await asyncio.to_thread(supervisor.receive)
-        router.connections.connect(addresses)
-        await frontend.wait_for_workers(len(addresses))
-        supervisor.tell(http=frontend.http_url, grpc=frontend.grpc_url)
+        router.connect(addresses)
+        await router.wait_for_workers(len(addresses))
+        supervisor.tell(**router.urls)
         while True:
-            router.connections.connect(await asyncio.to_thread(supervisor.receive))
+            router.connect(await asyncio.to_thread(supervisor.receive))
             if launch.answers:
-                supervisor.tell(linked=router.connections.addresses, demand=router.demand())
+                supervisor.tell(**router.facts())
 
-    run_router(launch.settings, launch.folder, find_workers)
+    run_router(launch, find_workers)
 
 
 def _run_worker(role: str, launch: Launch, supervisor: Supervisor) -> None:

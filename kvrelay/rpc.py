@@ -30,6 +30,10 @@ def listening_socket(host: str, port: int, flags: str) -> socket.socket:
 def bind(server: grpc.aio.Server, host: str, port: int, flags: str, identity: Identity | None) -> str:
     """Returns the address bound."""
     listening_socket(host, port, flags).close()  # gRPC's own error does not say what is wrong.
+    return add_port(server, host, port, identity)
+
+
+def add_port(server: grpc.aio.Server, host: str, port: int, identity: Identity | None) -> str:
     wanted = join_address(host, port)
     if identity:
         return join_address(host, server.add_secure_port(wanted, identity.server_credentials()))

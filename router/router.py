@@ -29,6 +29,7 @@ from router.dispatch.jobs import Job
 from router.dispatch.membership import Membership
 from router.inputs import processor
 from router.inputs.grammar_check import GrammarCheck
+from router.lifecycle import Lifecycle
 from router.limits import validation
 from router.limits.access import Caller
 from router.limits.admission import SHUTTING_DOWN, SMALL_BYTES, Admission, Ticket
@@ -36,7 +37,10 @@ from router.limits.quotas import Quotas
 from router.outputs.pacer import Pacer
 from router.outputs.reply import Reply
 from router.outputs.request_log import FINISHED, Entry, RequestLog
+from router.shared_numbers import SharedNumbers
+from router.telemetry.cluster_metrics import ClusterCollector
 from router.telemetry.metrics import Metrics
+from router.telemetry.totals import Totals
 from router.text.model_text import ModelText
 
 # However short, a completion takes as long to set up as so many bytes take to read.
@@ -49,7 +53,10 @@ _STEPS_PER_DEFAULT_TARGET, _LEAST_DEFAULT_TARGET = 5, 0.02
 
 
 class Router:
-    def __init__(self, settings: Settings, text: ModelText) -> None:
+    def __init__(self, settings: Settings, text: ModelText, numbers: SharedNumbers | None = None) -> None:
+        """`numbers` are shared with the router's other API processes, if it has any."""
+        self.numbers = numbers = numbers or SharedNumbers()
+        self.lifecycle = Lifecycle(numbers)
         self.model_name, self.text = settings.public_name, text
         self.model_names = [*dict.fromkeys([self.model_name, *settings.model_aliases])]
         self._caches_prefixes = settings.enable_prefix_caching
@@ -58,11 +65,14 @@ class Router:
         self.admission = Admission(
             settings.max_queued_requests,
             lambda: len(dispatcher.jobs) - len(dispatcher.waiting),
-            Quotas(settings.tenant_limit),
+            Quotas(settings.tenant_limit, numbers),
+            numbers,
         )
         membership = Membership(text.tokenizer_id, allows_dummy_weights=settings.load_format == "dummy")
         self.connections = WorkerConnections(dispatcher, Network(settings), membership)
-        self.metrics = Metrics(self.model_name, dispatcher, self.demand)
+        self.totals = Totals(numbers, dispatcher, self._own_demand)
+        of_cluster = ClusterCollector(self.model_name, dispatcher.workers, self.totals)
+        self.metrics = Metrics(self.model_name, numbers, of_cluster)
         self.request_log = RequestLog(self.metrics)
         self.grammar_check, self._pacer = GrammarCheck(text.folder), Pacer()
         self._tracing = Tracing("router", settings.otlp_traces_endpoint)
@@ -78,23 +88,22 @@ class Router:
 
     @property
     def why_unready(self) -> str | None:
-        return SHUTTING_DOWN if self.admission.is_closed else None if self.worker_count else _NO_WORKER
+        return SHUTTING_DOWN if self.lifecycle.is_closed else None if self.worker_count else _NO_WORKER
 
     @property
     def why_refusing(self) -> str | None:
         """Unlike `why_unready`, it bridges a short time without workers, in which requests wait."""
         is_bridging = time.monotonic() - self._had_worker_at < self._dispatcher.patience.for_a_worker
-        return None if is_bridging and not self.admission.is_closed else self.why_unready
-
-    def demand(self) -> dict[str, PoolDemand]:
-        dispatcher = self._dispatcher
-        return pool_demands(
-            dispatcher.placement, dispatcher.workers, dispatcher.waiting.queued, self._targets
-        )
+        return None if is_bridging and not self.lifecycle.is_closed else self.why_unready
 
     def tick(self) -> None:
+        if self.lifecycle.expects_no_workers:
+            self._dispatcher.patience = replace(self._dispatcher.patience, for_a_worker=0)
         self._dispatcher.tick(time.monotonic())
         self.admission.tick()
+        self.lifecycle.tick(self.worker_count)
+        if self.numbers.processes > 1:
+            self.totals.publish()
         self.connections.flush()
         if self.worker_count:
             self.model_info()
@@ -104,10 +113,6 @@ class Router:
     def give_up(self) -> None:
         self._dispatcher.fail_all(UnavailableError(SHUTTING_DOWN))
         self.connections.flush()
-
-    def expect_no_workers(self) -> None:
-        """From now on, what no worker can run fails without waiting for one."""
-        self._dispatcher.patience = replace(self._dispatcher.patience, for_a_worker=0)
 
     @asynccontextmanager
     async def serving(
@@ -138,6 +143,7 @@ class Router:
         try:
             self._dispatcher.submit(jobs)
             self.connections.flush()
+            self.admission.recount_queue()
             if not jobs:
                 ticket.start_read_clock()
             yield reply
@@ -231,18 +237,18 @@ class Router:
         return self._last_info
 
     def status(self) -> pb.GetStatusResponse:
-        dispatcher = self._dispatcher
+        dispatcher, counts = self._dispatcher, self.totals.counts()
         workers = sorted(
             dispatcher.workers,
             key=lambda worker: (worker.is_for_batch, worker.info.role != "prefill", worker.info.pid),
         )
         return pb.GetStatusResponse(
             placement=dispatcher.placement,
-            requests=len(dispatcher.jobs),
-            queued=len(dispatcher.waiting),
-            failovers=dispatcher.totals["failovers"],
+            requests=counts["requests"],
+            queued=counts["queued"],
+            failovers=counts["failovers"],
             tpot_target_ms=self._targets.per_token_seconds * 1e3,
-            migrations=dispatcher.totals["migrations"],
+            migrations=counts["migrations"],
             workers=[worker.status() for worker in workers],
         )
 
@@ -286,6 +292,12 @@ class Router:
             if fault := await self.grammar_check.fault_in(grammar.text, ticket.grammar_turns):
                 raise InvalidRequestError(f"{grammar.field}: {fault}")
         return reply, jobs
+
+    def _own_demand(self) -> dict[str, PoolDemand]:
+        dispatcher = self._dispatcher
+        return pool_demands(
+            dispatcher.placement, dispatcher.workers, dispatcher.waiting.queued, self._targets
+        )
 
     def _cancel(self, jobs: list[Job]) -> None:
         self._dispatcher.cancel([job.id for job in jobs])

@@ -1,4 +1,4 @@
-"""How many workers `kvrelay serve` starts when the user has not said."""
+"""How many workers and API processes `kvrelay serve` starts when the user has not said."""
 
 import ctypes
 import logging
@@ -6,9 +6,13 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from kvrelay.settings import Settings
+from kvrelay.settings import POOLS, Settings
 
 log = logging.getLogger(__name__)
+
+_GPU_WORKERS_PER_API_PROCESS = 4
+# GPU workers need cores too.
+_CORES_PER_API_PROCESS = 4
 
 
 def visible_gpus() -> int:
@@ -28,7 +32,7 @@ def with_default_workers(settings: Settings, count_gpus: Callable[[], int] = vis
     wants_pools = settings.placement == "strict" or any(
         name.endswith("_workers") or name.startswith("prefill_") for name in given
     )
-    if wants_pools or settings.device == "cpu" or settings.kernels in ("cpu", "torch"):
+    if wants_pools or not _may_use_gpus(settings):
         return settings
     if not 0 < (gpus := count_gpus()) < settings.tp_size_of("prefill") + settings.tp_size_of("decode"):
         return settings
@@ -36,3 +40,16 @@ def with_default_workers(settings: Settings, count_gpus: Callable[[], int] = vis
         "two workers would share %d GPU(s), so one does both phases; --prefill-workers 1 adds the other", gpus
     )
     return settings.model_copy(update={"prefill_workers": 0})
+
+
+def api_server_count(settings: Settings, cores: int, count_gpus: Callable[[], int] = visible_gpus) -> int:
+    """One process keeps up with all the CPU workers that a machine can hold."""
+    if settings.api_server_count:
+        return settings.api_server_count
+    workers = sum(map(settings.workers_in, POOLS))
+    count = min(-(-workers // _GPU_WORKERS_PER_API_PROCESS), cores // _CORES_PER_API_PROCESS)
+    return count if count > 1 and _may_use_gpus(settings) and count_gpus() else 1
+
+
+def _may_use_gpus(settings: Settings) -> bool:
+    return settings.device != "cpu" and settings.kernels not in ("cpu", "torch")

@@ -7,10 +7,19 @@ from pydantic import BaseModel
 from kvrelay.settings import Settings
 
 
+class Shared(BaseModel):
+    """The descriptors that a router's API processes have in common."""
+
+    numbers: int
+    http: int
+    grpc: int
+
+
 class Launch(BaseModel):
     settings: Settings
     folder: Path
     answers: bool = False  # Whether a router answers each list of workers with its links and the demand.
+    shared: Shared | None = None  # Set for one of a router's API processes, which `index` then numbers.
     # The rest is for each rank of a worker.
     memory_bytes: int = 0
     cores: int = 1
@@ -34,4 +43,6 @@ class Launch(BaseModel):
     @property
     def descriptors(self) -> tuple[int, ...]:
         """Those that the process must inherit."""
+        if self.shared:
+            return tuple(self.shared.model_dump().values())
         return () if self.board_descriptor is None else (self.board_descriptor,)

@@ -26,14 +26,16 @@ def run_router(settings: Settings) -> None:
     registry, settings = _registry(settings), with_cluster_token(settings)
     folder = locate_model(settings, weights=False)
 
-    async def find_workers(router: Any, frontend: Any) -> None:
-        print(f"Routing {settings.public_name} at {frontend.http_url} and {frontend.grpc_url}", flush=True)
-        await registry.watch(router.connections.connect)
+    async def find_workers(router: Any) -> None:
+        print(
+            f"Routing {settings.public_name} at {router.urls['http']} and {router.urls['grpc']}", flush=True
+        )
+        await registry.watch(router.connect)
 
     from kvctl.processes import router_process
 
     with exiting():
-        router_process.run_router(settings, folder, find_workers)
+        router_process.run_router(Launch(settings=settings, folder=folder), find_workers)
 
 
 def run_worker(settings: Settings) -> None:

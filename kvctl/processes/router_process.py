@@ -1,68 +1,80 @@
-"""Assembles a router process."""
+"""Assembles a router: one process, or several API processes under a parent."""
 
 import asyncio
-import gc
 import logging
-import resource
 import signal
-import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
 import uvloop
 
+from kvctl.processes.api_processes import ApiProcesses
+from kvctl.processes.launch import Launch
 from kvrelay.registry import Registry
-from kvrelay.settings import Settings
 from kvrelay.tasks import until_one_ends
-from router.frontend.server import Frontend
+from router.lifecycle import Lifecycle
 from router.limits.quota_sharing import QuotaSharing
-from router.router import Router
-from router.text.model_text import ModelText
+from router.limits.quotas import Quotas
+from router.shared_numbers import SharedNumbers
 
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2
-# While a thread runs Python, the event loop waits this long after every system call. The default is 5 ms.
-_SWITCH_SECONDS = 0.00005
+
+
+class Serving(Protocol):
+    numbers: SharedNumbers
+    urls: dict[str, str]
+
+    async def serve(self) -> None:
+        """Returns once it has drained."""
+
+    async def wait_for_workers(self, count: int) -> None: ...
+
+    def connect(self, addresses: list[str]) -> None: ...
+
+    def facts(self) -> dict[str, Any]:
+        """The addresses that it is `linked` to, and the pools' `demand`."""
+
 
 # Tells the router of its workers, for as long as it runs.
-FindWorkers = Callable[[Router, Frontend], Awaitable[None]]
+FindWorkers = Callable[[Serving], Awaitable[None]]
 
 
-def run_router(settings: Settings, folder: Path, find_workers: FindWorkers) -> None:
+def run_router(launch: Launch, find_workers: FindWorkers) -> None:
     """Returns once SIGTERM has drained it."""
-    # Each HTTP request holds a socket, and shells often allow fewer than the queue can hold.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, 65536 + settings.max_queued_requests)
-    with suppress(ValueError):  # macOS has a lower limit than it reports.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
-    text = ModelText(folder, settings)
-    # A full collection over all that has been imported would pause every stream.
-    gc.collect()
-    gc.freeze()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    uvloop.new_event_loop().run_until_complete(_serve(settings, text, find_workers))
+    uvloop.new_event_loop().run_until_complete(_serve(launch, find_workers))
 
 
-async def _serve(settings: Settings, text: ModelText, find_workers: FindWorkers) -> None:
-    router = Router(settings, text)
-    frontend = Frontend(router, settings)
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, frontend.drain)
-    loop.add_signal_handler(signal.SIGUSR1, router.expect_no_workers)  # From a supervisor that has none left.
-    work = [frontend.serve(), find_workers(router, frontend)]
-    sharing = None
-    if settings.redis_url:
-        registry = Registry(settings.redis_url, router.model_name)
-        work.append(explain_absence(registry, router.model_name, lambda: router.worker_count > 0))
-        if quotas := router.admission.quotas:
-            sharing = QuotaSharing(settings.redis_url, router.model_name, quotas)
+async def _serve(launch: Launch, find_workers: FindWorkers) -> None:
+    settings, serving = launch.settings, _serving_for(launch)
+    loop, lifecycle = asyncio.get_running_loop(), Lifecycle(serving.numbers)
+    loop.add_signal_handler(signal.SIGTERM, lifecycle.close)
+    loop.add_signal_handler(signal.SIGUSR1, lifecycle.expect_no_workers)  # Its supervisor has none left.
+
+    async def find_once_started() -> None:
+        await serving.wait_for_workers(0)
+        await find_workers(serving)
+
+    work, sharing = [serving.serve(), find_once_started()], None
+    if settings.redis_url and not launch.shared:
+        name = settings.public_name
+        registry = Registry(settings.redis_url, name)
+        work.append(explain_absence(registry, name, lambda: any(lifecycle.worker_counts)))
+        if quotas := Quotas(settings.tenant_limit, serving.numbers):
+            sharing = QuotaSharing(settings.redis_url, name, quotas)
             work.append(sharing.run())
     await until_one_ends(*work)
     if sharing:
         await sharing.leave()
+
+
+def _serving_for(launch: Launch) -> Serving:
+    if (launch.settings.api_server_count or 1) > 1 and not launch.shared:
+        return ApiProcesses(launch)
+    from kvctl.processes.api_process import ApiProcess  # Late, so that a parent stays small.
+
+    return ApiProcess(launch)
 
 
 async def explain_absence(registry: Registry, name: str, has_workers: Callable[[], bool]) -> NoReturn:

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from kvctl.processes.children import Backoff, Child
-from kvctl.processes.default_workers import with_default_workers
+from kvctl.processes.default_workers import api_server_count, with_default_workers
 from kvctl.processes.launch import Launch
 from kvctl.processes.model_files import locate_draft, locate_model
 from kvengine.cache.sizing import HOST_RUNTIME_BYTES, mib
@@ -28,7 +28,7 @@ from kvrelay.tasks import until_one_ends
 
 log = logging.getLogger(__name__)
 
-_ROUTER_BYTES = 300 << 20
+_API_PROCESS_BYTES = 300 << 20
 
 
 def serve(settings: Settings) -> None:
@@ -43,12 +43,14 @@ def serve(settings: Settings) -> None:
     settings = with_default_workers(settings).model_copy(
         update={"cluster_token": token, "worker_port": 0, "health_port": None, "redis_url": None}
     )
+    api_processes = api_server_count(settings, usable_cores())
+    settings = settings.model_copy(update={"api_server_count": api_processes})
     for pool in filter(settings.workers_in, POOLS):  # Refused now, or downloaded once for all the workers.
         locate_draft(settings.for_pool(pool))
     folder = locate_model(settings)
     roles = [str(pool) for pool in POOLS for _ in range(settings.workers_in(pool))]
     ranks = sum(settings.workers_in(pool) * settings.tp_size_of(pool) for pool in POOLS)
-    memory_bytes = max(0, free_memory_bytes() - _ROUTER_BYTES) // ranks
+    memory_bytes = max(0, free_memory_bytes() - _API_PROCESS_BYTES * api_processes) // ranks
     if memory_bytes < HOST_RUNTIME_BYTES:  # Starting them just to hear so could exhaust the machine.
         raise StartupError(
             f"too little memory: each of {ranks} worker process(es) needs {mib(HOST_RUNTIME_BYTES)} before "

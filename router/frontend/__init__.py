@@ -1,4 +1,4 @@
 """The API servers: OpenAI's and Anthropic's APIs over HTTP, kvrelay's over gRPC, and the live page.
 
-`server` opens both ports. The rest translate calls for `router.router`, and may import anything in `router`.
+`server` serves both ports. The rest translate calls for `router.router`, and may import anything in `router`.
 """

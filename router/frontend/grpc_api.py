@@ -16,7 +16,6 @@ from google.protobuf.message import DecodeError
 
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.replies import pack_completion
-from kvrelay.rpc import EXCLUSIVE_PORT
 from kvrelay.types import MAX_REQUEST_BYTES, Completion
 from kvrelay.v1 import inference_pb2 as pb
 from router.frontend.grpc_keyless import KeylessServices
@@ -28,7 +27,6 @@ from router.router import Router
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _OPTIONS = [
-    *EXCLUSIVE_PORT,
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # gRPC would otherwise take in megabytes of each message before it is asked for.
     ("grpc.http2.bdp_probe", 0),
@@ -72,6 +70,7 @@ class GrpcApi:
         self, router: Router, keys: Keys, max_connections: int, max_connection_seconds: float | None
     ) -> None:
         options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)]
+        options.append(("grpc.so_reuseport", int(router.numbers.processes > 1)))
         if max_connection_seconds:  # By default, calls in flight get all the time that they need.
             options.append(("grpc.max_connection_age_ms", int(max_connection_seconds * 1e3)))
         self._router, self._keys, self._keyless = router, keys, KeylessServices(_SERVICE_NAME)

@@ -1,9 +1,8 @@
-"""Opens a router's two ports and serves them, until it has drained."""
+"""Serves a router's two ports, until it has drained."""
 
 import asyncio
 import logging
 import resource
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,13 +10,14 @@ from typing import Any
 
 import uvicorn
 
-from kvrelay.rpc import bind, join_address, listening_socket
+from kvrelay.rpc import add_port
 from kvrelay.settings import Settings
 from kvrelay.tasks import until_one_ends
 from kvrelay.tls import Identity
 from router.frontend.grpc_api import GrpcApi
 from router.frontend.http_api import http_app
 from router.frontend.http_connection import IDLE_SECONDS, Connections, HttpConnection
+from router.frontend.ports import Ports
 from router.limits.access import Keys
 from router.router import Router
 
@@ -30,8 +30,8 @@ MAX_HTTP_CONNECTIONS, MAX_GRPC_CONNECTIONS = 32_768, 8192
 # uvloop accepts one connection for each descriptor in a turn of the loop. With only one, a busy router
 # would keep everybody waiting behind a client that opens hundreds.
 _ACCEPTS_PER_TURN = 32
-# The kernel would otherwise take megabytes of a reply that nobody reads.
-_MOST_UNSENT_IN_KERNEL = 128 << 10
+# A process that replaces another takes no client until it has the others' workers, or for this long.
+_CATCHING_UP_SECONDS = 2
 
 
 class _HttpServer(uvicorn.Server):
@@ -42,8 +42,8 @@ class _HttpServer(uvicorn.Server):
 
 
 class Frontend:
-    def __init__(self, router: Router, settings: Settings) -> None:
-        host, keys, identity = settings.host, Keys(settings), None
+    def __init__(self, router: Router, settings: Settings, ports: Ports) -> None:
+        keys, identity = Keys(settings), None
         if settings.ssl_certfile and settings.ssl_keyfile:
             identity = Identity(settings.ssl_certfile, settings.ssl_keyfile)
         self._router, self._drain_seconds = router, settings.drain_seconds
@@ -54,15 +54,10 @@ class Frontend:
         self._grpc = GrpcApi(
             router, keys, min(MAX_GRPC_CONNECTIONS, files // 4), settings.grpc_max_connection_age
         )
-        listener = listening_socket(host, settings.port, "--port or --host")
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_IN_KERNEL)
-        self._sockets = [listener, *(listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1))]
-        secure = "s" if identity else ""
-        self.http_url = f"http{secure}://{join_address(host, listener.getsockname()[1])}"
-        self.grpc_address = bind(
-            self._grpc.server, host, settings.grpc_port, "--grpc-port or --host", identity
-        )
-        self.grpc_url = f"grpc{secure}://{self.grpc_address}"
+        self._sockets = [ports.http, *(ports.http.dup() for _ in range(_ACCEPTS_PER_TURN - 1))]
+        with ports.grpc:
+            grpc_port = ports.grpc.getsockname()[1]
+        self.grpc_address = add_port(self._grpc.server, settings.host, grpc_port, identity)
         config = uvicorn.Config(
             http_app(router, keys, settings.allowed_origins),
             http=protocol,
@@ -77,19 +72,12 @@ class Frontend:
         config.load()
         config.ssl = identity.http_context() if identity else None
         self._http = _HttpServer(config)
-        self._health_updated, self._draining = asyncio.Condition(), asyncio.Event()
-        self._workers_announced = 0
-
-    def drain(self) -> None:
-        self._router.admission.is_closed = True
-        self._draining.set()
+        self._health_updated, self._workers_announced = asyncio.Condition(), 0
 
     async def serve(self) -> None:
-        self._grpc.update_health()
-        await self._grpc.server.start()
         grace = None
         try:
-            await until_one_ends(self._http.serve(self._sockets), self._keep_time(), self._drained())
+            await until_one_ends(self._accept(), self._keep_time(), self._drained())
             grace = _CLOSING_SECONDS
         finally:
             self._http.force_exit = grace is None
@@ -100,8 +88,17 @@ class Frontend:
         async with self._health_updated:
             await self._health_updated.wait_for(lambda: self._workers_announced >= count)
 
+    async def _accept(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CATCHING_UP_SECONDS):
+                await self.wait_for_workers(max(self._router.lifecycle.worker_counts))
+        self._grpc.update_health()
+        await self._grpc.server.start()
+        await self._http.serve(self._sockets)
+
     async def _drained(self) -> None:
-        await self._draining.wait()
+        async with self._health_updated:
+            await self._health_updated.wait_for(lambda: self._router.lifecycle.is_closed)
         log.info("draining: %d completion(s) to finish", self._router.admission.completions)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._drain_seconds), self._health_updated:

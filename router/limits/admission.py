@@ -1,23 +1,25 @@
 """What each tenant makes the router hold or spend: places in the queue, bytes, threads and tokens.
 
 A request does all of that through its `Ticket`, which counts from before the request is read until
-the reply has been sent and no thread works for it any longer.
+the reply has been sent and no thread works for it any longer. The counts cover all of a router's API
+processes. Threads are each process's own.
 """
 
 import asyncio
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import TypeVar, cast
 
 from kvrelay.errors import OverloadedError, UnavailableError
 from router.dispatch.workers import BATCH_SHARE
+from router.lifecycle import Lifecycle
 from router.limits.quotas import Quotas
 from router.limits.refusals import CutOffError, UploadTimeoutError
 from router.limits.tenant_threads import TenantThreads
+from router.shared_numbers import SharedNumbers, Table
 
 MAX_HELD_BYTES = 1 << 30
 # A tenant with this much unsent is refused requests whose replies will not be small.
@@ -31,33 +33,52 @@ _ASSURED_SHARE = 1 / 16
 # At once, for each tenant.
 _GRAMMAR_CHECKS, _UNSEEN_UPLOADS = 2, 16
 
+# The columns of what is held. Only the router as a whole has the last.
+_COMPLETIONS, _SIZE, _UNSENT, _QUEUED = range(4)
+
 _Result = TypeVar("_Result")
 
 
 class _Account:
-    """One tenant's, while it has requests."""
+    """One tenant's, while it has requests in this process."""
 
-    def __init__(self, has_rivals: Callable[[], bool]) -> None:
-        self.users = self.completions = self.size = self.unsent = 0
+    def __init__(self, held: Table, has_rivals: Callable[[], bool]) -> None:
+        self.users, self.held = 0, held
         self.threads = TenantThreads(has_rivals)
         self.grammar_turns = asyncio.Semaphore(_GRAMMAR_CHECKS)
         self.upload_turns = asyncio.Semaphore(_UNSEEN_UPLOADS)
 
 
 class Admission:
-    def __init__(self, max_queued: int, placed: Callable[[], int], quotas: Quotas) -> None:
-        """`placed` counts the completions that workers have. All others count as queued."""
-        self.completions = self.size = 0
-        self.is_closed = False
-        self.max_queued, self._placed, self.quotas = max_queued, placed, quotas
-        self._accounts: dict[str, _Account] = defaultdict(lambda: _Account(lambda: len(self._accounts) > 1))
+    def __init__(
+        self, max_queued: int, placed: Callable[[], int], quotas: Quotas, numbers: SharedNumbers
+    ) -> None:
+        """`placed` counts this process's completions that workers have. All others count as queued."""
+        self.max_queued, self._placed, self.quotas, self._numbers = max_queued, placed, quotas, numbers
+        self._held = numbers.table("held", _QUEUED + 1, is_transient=True)
+        self._accounts: dict[str, _Account] = {}
+        self._lifecycle = Lifecycle(numbers)
+
+    @property
+    def completions(self) -> int:
+        return int(self._held.total(_COMPLETIONS))
+
+    @property
+    def size(self) -> int:
+        return int(self._held.total(_SIZE))
 
     @property
     def queued(self) -> int:
-        return self.completions - self._placed()
+        self.recount_queue()
+        return int(self._held.total(_QUEUED))
+
+    def recount_queue(self) -> None:
+        """So that the other processes see what has been placed."""
+        self._held.own[_QUEUED] = max(0, self._held.own[_COMPLETIONS] - self._placed())
 
     def tick(self) -> None:
         """An account's threads end with it."""
+        self.recount_queue()
         for tenant, account in list(self._accounts.items()):
             if not account.users and account.threads.is_rested:
                 del self._accounts[tenant]
@@ -65,7 +86,7 @@ class Admission:
     @asynccontextmanager
     async def ticket(self, tenant: str, *, resumes: bool = False) -> AsyncIterator["Ticket"]:
         """A stream that resumes was accepted once already, so it may overfill the queue."""
-        self._check_room(account := self._accounts[tenant], resumes=resumes)
+        self._check_room(account := self._account(tenant), resumes=resumes)
         self.quotas.begin(tenant, time.monotonic(), resumes=resumes)
         ticket = Ticket(self, tenant, account, clock := asyncio.timeout(None))
         try:
@@ -84,7 +105,7 @@ class Admission:
 
         Of one that waits for its turn, gRPC takes in only the start.
         """
-        account = self._accounts[tenant]
+        account = self._account(tenant)
         self.check_growth(account, size := SMALL_BYTES * account.upload_turns.locked())
         with self.holding(tenant, size):
             async with upload_deadline(), account.upload_turns:
@@ -93,7 +114,7 @@ class Admission:
     @contextmanager
     def holding(self, tenant: str, size: int) -> Iterator[None]:
         """For bytes that outlast their request."""
-        account = self._accounts[tenant]
+        account = self._account(tenant)
         account.users += 1
         self.count(account, unsent=size)
         try:
@@ -103,25 +124,32 @@ class Admission:
             account.users -= 1
 
     def count(self, account: _Account, *, completions: int = 0, size: int = 0, unsent: int = 0) -> None:
-        self.completions += completions
-        self.size += size + unsent
-        account.completions += completions
-        account.size += size + unsent
-        account.unsent += unsent
+        for own in (self._held.own, account.held.own):
+            own[_COMPLETIONS] += completions
+            own[_SIZE] += size + unsent
+            own[_UNSENT] += unsent
+        if completions:
+            self.recount_queue()
 
     def check_growth(self, account: _Account, size: int) -> None:
-        is_assured = account.size + size <= MAX_HELD_BYTES * _ASSURED_SHARE
-        if size > 0 and self.size + size > MAX_HELD_BYTES and not is_assured:
+        is_full = size > 0 and self.size + size > MAX_HELD_BYTES
+        if is_full and account.held.total(_SIZE) + size > MAX_HELD_BYTES * _ASSURED_SHARE:
             raise OverloadedError(
                 f"the router holds {MAX_HELD_BYTES >> 20} MiB of requests and replies; try again later"
             )
 
     def _check_room(self, account: _Account, *, resumes: bool) -> None:
-        if self.is_closed:
+        if self._lifecycle.is_closed:
             raise UnavailableError(SHUTTING_DOWN)
-        is_assured = account.completions < self.max_queued * _ASSURED_SHARE
+        is_assured = account.held.total(_COMPLETIONS) < self.max_queued * _ASSURED_SHARE
         if self.queued >= self.max_queued * (2 if resumes else 1) and not is_assured:
             raise OverloadedError(f"{self.max_queued} requests are already queued; try again later")
+
+    def _account(self, tenant: str) -> _Account:
+        if tenant not in self._accounts:
+            held = self._numbers.table(f"held by {tenant}", _UNSENT + 1, is_transient=True)
+            self._accounts[tenant] = _Account(held, lambda: len(self._accounts) > 1)
+        return self._accounts[tenant]
 
 
 class Ticket:
@@ -153,7 +181,7 @@ class Ticket:
 
     def expect_reply(self, size: int) -> None:
         """Before a reply is made that will have at least this many bytes."""
-        if size > SMALL_BYTES and self._account.unsent >= MAX_UNSENT_BYTES:
+        if size > SMALL_BYTES and self._account.held.total(_UNSENT) >= MAX_UNSENT_BYTES:
             raise OverloadedError(
                 f"your limit of {MAX_UNSENT_BYTES >> 20} MiB of unsent replies is reached; read them first"
             )
@@ -199,7 +227,7 @@ class Ticket:
         if not self._abandoned_work:
             self.resize(0, 0)
             self.hold_unsent(0)
-            self._admission.quotas.end(self._tenant, time.monotonic())
+            self._admission.quotas.end(self._tenant)
             self._account.users -= 1
 
     def _end_abandoned_work(self) -> None:

@@ -1,1 +1,1 @@
-"""Prometheus metrics, for requests and for the cluster. Of `router`, it may import `dispatch`."""
+"""Prometheus metrics, for requests and for the cluster."""

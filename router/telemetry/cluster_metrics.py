@@ -1,14 +1,14 @@
 """The metrics that are read off the dispatcher at each scrape: its queue, and what workers report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvrelay.settings import POOLS
-from router.dispatch.demand import PoolDemand
-from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.workers import WorkerView
+from router.telemetry.totals import Totals
 
 _DEMANDS = {
     "running": "Workers that the pool's present work calls for. Every router reports the same.",
@@ -47,10 +47,8 @@ _VLLM_WORKER_COUNTERS = {
 class ClusterCollector(Collector):
     """It must be collected on the event loop."""
 
-    def __init__(
-        self, model_name: str, dispatcher: Dispatcher, demand: Callable[[], dict[str, PoolDemand]]
-    ) -> None:
-        self._model_name, self._dispatcher, self._demand = model_name, dispatcher, demand
+    def __init__(self, model_name: str, workers: Iterable[WorkerView], totals: Totals) -> None:
+        self._model_name, self._workers, self._totals = model_name, workers, totals
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_the_router()
@@ -58,7 +56,7 @@ class ClusterCollector(Collector):
         yield from self._of_each_worker()
 
     def _of_each_pool(self) -> Iterator[Metric]:
-        demands = self._demand()
+        demands = self._totals.demand()
         for part, meaning in _DEMANDS.items():
             family = GaugeMetricFamily(f"kvrelay:pool_demand_{part}", meaning, labels=["model_name", "role"])
             for role, demand in demands.items():
@@ -66,29 +64,24 @@ class ClusterCollector(Collector):
             yield family
 
     def _of_the_router(self) -> Iterator[Metric]:
-        dispatcher, gauge, counter = self._dispatcher, GaugeMetricFamily, CounterMetricFamily
-        running = sum(job.is_running for job in dispatcher.jobs.values())
-        pools = [[w for w in dispatcher.workers if w.info.role == role] for role in POOLS]
+        counts, gauge, counter = self._totals.counts(), GaugeMetricFamily, CounterMetricFamily
+        running = counts["running"]
+        pools = [[w for w in self._workers if w.info.role == role] for role in POOLS]
         usage = max(
             sum(w.load.kv_blocks_used for w in pool) / (sum(w.info.kv_blocks_total for w in pool) or 1)
             for pool in pools
         )
         for kind, name, meaning, value in (
             (gauge, "vllm:num_requests_running", "Completions that a worker has taken up.", running),
-            (gauge, "vllm:num_requests_waiting", "The others.", len(dispatcher.jobs) - running),
+            (gauge, "vllm:num_requests_waiting", "The others.", counts["requests"] - running),
             (gauge, "vllm:kv_cache_usage_perc", "Share of blocks in use in the fullest pool.", usage),
-            (counter, "kvrelay:failovers", "Completions that lost a worker.", dispatcher.totals["failovers"]),
-            (
-                counter,
-                "kvrelay:migrations",
-                "Completions migrated while they ran.",
-                dispatcher.totals["migrations"],
-            ),
+            (counter, "kvrelay:failovers", "Completions that lost a worker.", counts["failovers"]),
+            (counter, "kvrelay:migrations", "Completions migrated while they ran.", counts["migrations"]),
             (
                 counter,
                 "kvrelay:kv_bytes_moved",
                 "KV that workers received while this router knew them, those that have left included.",
-                dispatcher.totals["kv_bytes_moved"],
+                counts["kv_bytes_moved"],
             ),
         ):
             family = kind(name, meaning, labels=["model_name"])
@@ -96,7 +89,7 @@ class ClusterCollector(Collector):
             yield family
 
     def _of_each_worker(self) -> Iterator[Metric]:
-        workers = [worker.status() for worker in self._dispatcher.workers]
+        workers = [worker.status() for worker in self._workers]
 
         def per_worker(kind: Any, name: str, meaning: str, **fields: str) -> Metric:
             """With several fields, a `source` label tells them apart."""

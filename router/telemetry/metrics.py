@@ -2,22 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.registry import Collector
 
 from kvrelay.types import Usage
-from router.dispatch.demand import PoolDemand
-from router.dispatch.dispatcher import Dispatcher
-from router.telemetry.cluster_metrics import ClusterCollector
+from router.shared_numbers import SharedNumbers
+from router.telemetry.shared_metrics import Counter, Histogram, Processes
 from router.telemetry.timeline import Timeline
 
 # From 1 ms to 10 minutes, and from 1 token to 500,000.
@@ -28,23 +20,22 @@ _SCRAPING_SHARE = 1 / 10
 
 
 class Metrics:
-    def __init__(
-        self, model_name: str, dispatcher: Dispatcher, demand: Callable[[], dict[str, PoolDemand]]
-    ) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry, self._model_name = CollectorRegistry(), model_name
-        self.registry.register(ClusterCollector(model_name, dispatcher, demand))
-        ProcessCollector(registry=self.registry)
+    def __init__(self, model_name: str, numbers: SharedNumbers, of_cluster: Collector) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(of_cluster)
+        registry.register(Processes(numbers))
         self._text, self._text_at, self._rested_at = b"", 0.0, 0.0
 
-        def seconds(name: str, meaning: str) -> Any:
-            return self._add(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS).labels(model_name)
+        def histogram(name: str, meaning: str, bounds: Sequence[float]) -> Histogram:
+            registry.register(new := Histogram(numbers, model_name, name, meaning, bounds))
+            return new
 
-        def tokens(name: str, meaning: str) -> Any:
-            return self._add(Histogram, name, meaning, buckets=_TOKENS).labels(model_name)
+        def seconds(name: str, meaning: str) -> Histogram:
+            return histogram(f"{name}_seconds", meaning, _SECONDS)
 
-        def counter(name: str, meaning: str) -> Any:
-            return self._add(Counter, name, meaning).labels(model_name)
+        def counter(name: str, meaning: str, *label: str) -> Counter:
+            registry.register(new := Counter(numbers, model_name, name, meaning, *label))
+            return new
 
         self._first = seconds("vllm:time_to_first_token", "From arrival to the first token.")
         self._gap = seconds("vllm:inter_token_latency", "Between tokens.")
@@ -58,20 +49,18 @@ class Metrics:
             "kvrelay:request_transfer_time", "From the first token until all KV had arrived."
         )
         self._second = seconds("kvrelay:time_to_second_token", "From the first token to the second.")
-        self._prompt_length = tokens("vllm:request_prompt_tokens", "Prompt lengths.")
-        self._reply_length = tokens("vllm:request_generation_tokens", "Completion lengths.")
-        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
-        self._generated = counter("vllm:generation_tokens", "Tokens generated.")
-        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found there.")
-        self._successes = self._add(
-            Counter, "vllm:request_success", "Finished completions.", "finished_reason"
-        )
-        self._failures = self._add(
-            Counter, "kvrelay:request_failures", "Requests that did not finish.", "code"
-        )
+        self._prompt_length = histogram("vllm:request_prompt_tokens", "Prompt lengths.", _TOKENS)
+        self._reply_length = histogram("vllm:request_generation_tokens", "Completion lengths.", _TOKENS)
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.").cell()
+        self._generated = counter("vllm:generation_tokens", "Tokens generated.").cell()
+        self._queries = counter(
+            "vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache."
+        ).cell()
+        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found there.").cell()
+        self._successes = counter("vllm:request_success", "Finished completions.", "finished_reason")
+        self._failures = counter("kvrelay:request_failures", "Requests that did not finish.", "code")
         for reason in ("stop", "length"):
-            self._successes.labels(model_name, reason)
+            self._successes.cell(reason)
 
     async def scrape(self) -> bytes:
         """Never older than the call. Calls that wait together share one."""
@@ -86,10 +75,10 @@ class Metrics:
         self._first.observe(timeline.first_token - timeline.arrived)
         self._queue.observe(timeline.admitted - timeline.arrived)
         self._prefill.observe(timeline.first_token - timeline.admitted)
-        self._prompt_tokens.inc(usage.prompt_tokens)
-        self._queries.inc(usage.prompt_tokens)
-        self._hits.inc(usage.cached_tokens)
-        self._generated.inc()
+        self._prompt_tokens[0] += usage.prompt_tokens
+        self._queries[0] += usage.prompt_tokens
+        self._hits[0] += usage.cached_tokens
+        self._generated[0] += 1
 
     def second_token(self, timeline: Timeline) -> None:
         self._second.observe(timeline.second_token - timeline.first_token)
@@ -97,11 +86,11 @@ class Metrics:
             self._transfer.observe(max(0, timeline.kv_arrived - timeline.first_token))
 
     def next_tokens(self, count: int, gap: float) -> None:
-        self._generated.inc(count)
+        self._generated[0] += count
         self._gap.observe(gap)
 
     def finished(self, reason: str, timeline: Timeline, usage: Usage, new_tokens: int) -> None:
-        self._successes.labels(self._model_name, "length" if reason == "length" else "stop").inc()
+        self._successes.cell("length" if reason == "length" else "stop")[0] += 1
         self._whole.observe(timeline.last_token - timeline.arrived)
         self._inference.observe(timeline.last_token - timeline.admitted)
         self._decode.observe(decode := timeline.last_token - timeline.first_token)
@@ -111,7 +100,4 @@ class Metrics:
             self._per_token.observe(decode / (new_tokens - 1))
 
     def failed(self, code: str) -> None:
-        self._failures.labels(self._model_name, code).inc()
-
-    def _add(self, kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
-        return kind(name, meaning, ["model_name", *labels], registry=self.registry, **options)
+        self._failures.cell(code)[0] += 1

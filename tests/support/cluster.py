@@ -20,6 +20,7 @@ from kvtransfer.backends.base import Endpoint
 from kvtransfer.transport import Transport
 from kvworker.tensor_parallel.follower import Follower
 from kvworker.worker import Worker
+from router.frontend.ports import Ports
 from router.frontend.server import Frontend
 from router.router import Router
 from router.text.model_text import ModelText
@@ -148,7 +149,10 @@ class Cluster:
         """Returns a gRPC client and an HTTP client for it."""
         settings = Settings(model="tiny", port=0, grpc_port=0, **{"load_format": "dummy"} | settings)
         router = Router(settings, ModelText(self._folder, settings))
-        frontend = Frontend(router, settings)
+        ports = Ports.open(settings)
+        urls = ports.urls(settings)
+        frontend = Frontend(router, settings, ports)
+        frontend.http_url = urls["http"]
         frontend.serving = self._run(frontend.serve())
         router.connections.connect([node.address for node in self.nodes])
         self._stack.callback(router.connections.close)

@@ -154,7 +154,7 @@ async def test_a_draining_router_is_unready_and_finishes_its_streams_if_there_is
         body = {"prompt": "Hi", "max_tokens": 30, "ignore_eos": True, "stream": True}
         response = asyncio.create_task(cluster.http.post("/v1/completions", json=body))
         await until(lambda: cluster.decode.steps.holding)
-        cluster.frontend[0].drain()
+        cluster.routers[0].lifecycle.close()
         if seconds:
             assert (await cluster.http.get("/health")).status_code == 503
             with pytest.raises(UnavailableError, match="shutting down"):

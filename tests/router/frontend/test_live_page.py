@@ -228,7 +228,7 @@ async def test_it_is_live_only_while_the_router_can_serve(browser, tiny):
             await cluster.add_worker("prefill")
             await until(lambda: router.worker_count)
             assert await state() == "Live"
-            router.admission.is_closed = True
+            router.lifecycle.close()
             assert await state() == "Shutting down"
 
 

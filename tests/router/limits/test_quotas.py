@@ -15,6 +15,7 @@ from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from router.limits import quota_sharing
 from router.limits.quota_sharing import QuotaSharing
 from router.limits.quotas import Quotas
+from router.shared_numbers import SharedNumbers
 from tests.support.cluster import seeded, strict_cluster, until
 from tests.support.models import random_prompt
 from tests.support.processes import program
@@ -30,20 +31,20 @@ def admitted(quotas, tenant, now, tries=100, **options):
 
 
 def test_a_named_tenant_has_its_own_limits_and_each_other_one_the_default():
-    quotas = Quotas(["* concurrent=2", "alice concurrent=5", "admin"])
+    quotas = Quotas(["* concurrent=2", "alice concurrent=5", "admin"], SharedNumbers())
     assert [admitted(quotas, name, 0) for name in ("alice", "bob", "carol", "admin")] == [5, 2, 2, 100]
-    quotas.end("bob", 0)
+    quotas.end("bob")
     assert admitted(quotas, "bob", 0) == 1
     assert admitted(quotas, "bob", 0, resumes=True) == 2
 
 
 def test_a_rate_allows_a_minutes_worth_at_once_and_then_refills_evenly():
-    quotas = Quotas(["* requests-per-minute=30"])
+    quotas = Quotas(["* requests-per-minute=30"], SharedNumbers())
     assert [admitted(quotas, "a", now) for now in (1000, 1001, 1010, 5000)] == [30, 0, 5, 30]
 
 
 def test_tokens_overdrawn_are_paid_back_and_the_refusal_says_when():
-    quotas = Quotas(["* tokens-per-minute=600"])
+    quotas = Quotas(["* tokens-per-minute=600"], SharedNumbers())
     quotas.spend("a", 899, 0)
     with pytest.raises(OverloadedError, match="600 tokens a minute") as refusal:
         quotas.begin("a", 0)
@@ -52,7 +53,7 @@ def test_tokens_overdrawn_are_paid_back_and_the_refusal_says_when():
 
 
 def test_what_other_routers_use_counts_once_and_a_lost_routers_requests_stop_counting():
-    quotas = Quotas(["a requests-per-minute=10", "b concurrent=3"])
+    quotas = Quotas(["a requests-per-minute=10", "b concurrent=3"], SharedNumbers())
     quotas.hear({"other": {"a": [0, 500, 0]}}, 0)
     for _ in range(2):
         quotas.hear({"other": {"a": [0, 504, 0], "b": [2, 2, 0]}}, 0)
@@ -76,7 +77,7 @@ def test_what_other_routers_use_counts_once_and_a_lost_routers_requests_stop_cou
 )
 def test_a_bad_limit_is_refused_with_its_cause(entries, cause):
     with pytest.raises(StartupError, match=cause):
-        Quotas(entries)
+        Quotas(entries, SharedNumbers())
 
 
 async def test_tokens_that_a_stream_resumes_after_are_charged_unless_cached(tiny):
@@ -103,7 +104,7 @@ async def shared(tmp_path):
     server = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)
 
     def new_router():
-        quotas = Quotas(["a concurrent=1", "b tokens-per-minute=600"])
+        quotas = Quotas(["a concurrent=1", "b tokens-per-minute=600"], SharedNumbers())
         return quotas, QuotaSharing(f"unix://{path}", "tiny", quotas)
 
     try:
