@@ -1,6 +1,6 @@
 """`python -m kvbench.shapes_in_turn SHAPE...`: how far each shape's steps are from their floors, on a CPU.
 
-The shapes take turns in one process and share one measurement of the machine, so its drift falls on all alike.
+The shapes take turns, and share one measurement of the machine, so that its drift falls on all alike.
 """
 
 import statistics
@@ -16,9 +16,9 @@ from kvengine.hardware import Share, choose_hardware
 from kvengine.platform.cores import Cores
 from kvplan.costs.model import footprint_of
 from kvplan.costs.shapes import model_folder
+from kvrelay.config import load_settings
 from kvrelay.figures import print_table
 from kvrelay.resources import free_memory_bytes, usable_cores
-from kvrelay.settings import Settings
 
 _BATCH, _CONTEXT, _PROMPT, _ROUNDS = 16, 1024, 128, 7
 
@@ -27,7 +27,9 @@ def main(shapes: list[str]) -> None:
     share = Share(free_memory_bytes(), Cores(usable_cores()))
     steps = {}
     for shape in shapes:
-        settings = sized(Settings(model=shape, device="cpu", max_model_len=_CONTEXT), _BATCH, _CONTEXT)
+        settings = sized(
+            load_settings({"model": shape, "device": "cpu", "max_model_len": _CONTEXT}), _BATCH, _CONTEXT
+        )
         with model_folder(shape) as folder:
             engine, model = build_engine(settings, folder, share), footprint_of(folder, settings)
         streams = decode_plan(engine, _BATCH, _CONTEXT)
@@ -43,7 +45,8 @@ def main(shapes: list[str]) -> None:
     bandwidth, rate = map(max, zip(*limits, strict=True))
     rows = []
     for key, taken in times.items():
-        seconds, (floor, bound) = statistics.median(taken), floor_of(*steps[key][1:], bandwidth, rate)
+        _, model, plan = steps[key]
+        seconds, (floor, bound) = statistics.median(taken), floor_of(model, plan, bandwidth, rate)
         rows.append((*key, f"{seconds * 1e3:.1f}", f"{floor * 1e3:.1f}", bound, f"{seconds / floor:.2f}"))
     print(f"{bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
     print_table(["Step", "Shape", "ms", "Floor, ms", "Bound by", "Time / floor"], rows)
