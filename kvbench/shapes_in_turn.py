@@ -11,9 +11,11 @@ import torch
 
 from kvbench.engine.kernels import device_limits, floor_of
 from kvbench.engine.steps import decode_plan, prompt_chunk, seconds_per_step, sized, with_bounded_group
-from kvengine.engine import build_engine
+from kvengine.engine import Engine, build_engine
 from kvengine.hardware import Share, choose_hardware
+from kvengine.plan import Plan
 from kvengine.platform.cores import Cores
+from kvplan.costs.footprint import Footprint
 from kvplan.costs.model import footprint_of
 from kvplan.costs.shapes import model_folder
 from kvrelay.config import load_settings
@@ -25,7 +27,7 @@ _BATCH, _CONTEXT, _PROMPT, _ROUNDS = 16, 1024, 128, 7
 
 def main(shapes: list[str]) -> None:
     share = Share(free_memory_bytes(), Cores(usable_cores()))
-    steps = {}
+    steps: dict[tuple[str, str], tuple[Engine, Footprint, Plan]] = {}
     for shape in shapes:
         settings = sized(
             load_settings({"model": shape, "device": "cpu", "max_model_len": _CONTEXT}), _BATCH, _CONTEXT

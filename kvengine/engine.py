@@ -20,7 +20,7 @@ from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
 from kvengine.models.loader.tensors import parameters, parameters_read
 from kvengine.models.loader.weights import Destination, Weights, open_weights
-from kvengine.models.parts import ShortConv
+from kvengine.models.parts import Recurrent
 from kvengine.models.spec import KV_DTYPES, ModelSpec, spec_of
 from kvengine.plan import GREEDY, Chunk, Processing
 from kvengine.platform.cores import Cores
@@ -100,7 +100,7 @@ def _build(
     if draft_folder:
         as_published = settings.for_draft_model()
         draft_weights = open_weights(as_published, draft_folder, destination._replace(rank=SOLE))
-        if any(isinstance(one, ShortConv) for one in draft_weights.spec.mixers):
+        if any(isinstance(one, Recurrent) for one in draft_weights.spec.mixers):
             raise StartupError(f"{draft_folder} has recurrent layers, which a draft model may not have")
         # Past its own positions its drafts only get worse.
         draft = replace(draft_weights.spec, max_positions=spec.max_positions), draft_weights
@@ -129,7 +129,7 @@ def _build(
 
     def needs_of(spec: ModelSpec, weights: Weights, rank: Rank = SOLE) -> Needs:
         blocks = [
-            backend.block_bytes(one, kv_dtype, 1 if isinstance(one.mixer, ShortConv) else settings.block_size)
+            backend.block_bytes(one, kv_dtype, 1 if isinstance(one.mixer, Recurrent) else settings.block_size)
             for one in spec.cache_groups(rank)
         ]
         return Needs(parameters(spec, rank, weights.bytes_per_value), *blocks)

@@ -26,6 +26,11 @@ def short_hash(hashed: BlockHash) -> int:
     return int.from_bytes(hashed[:8], "little")
 
 
+def in_bounded_group(short: int) -> int:
+    """Names the same block's window or checkpoint, to a router."""
+    return short ^ (1 << 64) - 1
+
+
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 

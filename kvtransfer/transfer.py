@@ -40,9 +40,8 @@ def regions(
 ) -> Iterator[KvRegion]:
     """Cuts the KV of `tokens` into pieces of at most `piece_bytes`, whatever the size of a block."""
     heads = heads or range(geometry.heads)
-    for some in _runs(
-        heads, piece_bytes // (geometry.parts * geometry.row_bytes)
-    ):  # Only state needs several.
+    # Only state needs several runs of heads.
+    for some in _runs(heads, piece_bytes // (geometry.parts * geometry.row_bytes)):
         token_bytes = geometry.wire_bytes(KvRegion(range(1), some, range(1)))
         most = piece_bytes // token_bytes
         for run in _runs(tokens, most - most % 16 or most):  # Whole blocks copy faster.

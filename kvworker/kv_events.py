@@ -3,22 +3,29 @@
 from collections.abc import Hashable
 from itertools import islice
 
-from kvengine.cache.block_pool import BlockPool
-from kvrelay.blocks import BlockHash, short_hash
+from kvengine.cache.manager import CacheManager
+from kvrelay.blocks import in_bounded_group, short_hash
 from kvrelay.v1 import worker_pb2 as pb
 
 _HASHES_PER_REPORT = 4096  # So that a large cache does not hold up a router that has just come.
 
 
 class KvEvents:
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
+    def __init__(self, cache: CacheManager) -> None:
+        self._cache = cache
         # Whether each block was stored or evicted. Opposites cancel, so a slow router costs little.
-        self._unsent: dict[Hashable, dict[BlockHash, bool]] = {}
-        pool.on_cache_change = self._note
+        self._unsent: dict[Hashable, dict[int, bool]] = {}
+        cache.pool.on_cache_change = lambda hashed, is_stored: self._note(short_hash(hashed), is_stored)
+        if cache.bounded:
+            cache.bounded.pool.on_cache_change = lambda hashed, is_stored: self._note(
+                in_bounded_group(short_hash(hashed)), is_stored
+            )
 
     def attach(self, router: Hashable) -> None:
-        self._unsent[router] = dict.fromkeys(self._pool.cached_hashes, True)
+        cached = [*map(short_hash, self._cache.pool.cached_hashes)]
+        if bounded := self._cache.bounded:
+            cached += map(in_bounded_group, map(short_hash, bounded.pool.cached_hashes))
+        self._unsent[router] = dict.fromkeys(cached, True)
 
     def detach(self, router: Hashable) -> None:
         del self._unsent[router]
@@ -28,12 +35,12 @@ class KvEvents:
             return None
         events = pb.CacheNews()
         for hashed in list(islice(unsent, _HASHES_PER_REPORT)):
-            (events.stored if unsent.pop(hashed) else events.evicted).append(short_hash(hashed))
+            (events.stored if unsent.pop(hashed) else events.evicted).append(hashed)
         if not unsent:  # A dict that was once large stays slow to walk.
             self._unsent[router] = {}
         return events
 
-    def _note(self, hashed: BlockHash, is_stored: bool) -> None:
+    def _note(self, hashed: int, is_stored: bool) -> None:
         for unsent in self._unsent.values():
             if unsent.pop(hashed, None) is None:
                 unsent[hashed] = is_stored

@@ -30,7 +30,7 @@ class WorkerState:
     ) -> None:
         self.scheduler, self._policy = scheduler_for(role, limits, speculator), DECODE_POLICIES[role]
         self.receiver, self.kv_id = IncomingSequences(self.scheduler, geometries, kv_id, self._report), kv_id
-        self.kv_events = KvEvents(self.scheduler.cache.pool)
+        self.kv_events = KvEvents(self.scheduler.cache)
         self.draining = False
         self.unprepared: list[Sequence] = []  # They take no token until they have their logits processor.
         self.kv_bytes_sent = 0
@@ -119,6 +119,8 @@ class WorkerState:
             prompt_seconds=self._prompt_seconds,
             decode_seconds=self._decode_seconds,
         )
+        if bounded := scheduler.cache.bounded:
+            load.bounded_blocks_used = bounded.pool.used
         if speculator := scheduler.speculator:
             load.tokens_guessed, load.guesses_accepted = speculator.num_drafts, speculator.accepted
             load.drafts_verified = speculator.rounds

@@ -99,6 +99,8 @@ class Worker(stubs.WorkerServiceServicer):
             max_sequence_tokens=engine.max_sequence_tokens,
             block_size=limits.block_size,
             kv_blocks_total=limits.num_blocks,
+            bounded_blocks_total=limits.bounded_blocks,
+            blocks_to_resume=limits.blocks_to_resume,
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
             lone_step_seconds=lone_step_seconds,

@@ -3,6 +3,7 @@
 import glob
 import json
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -17,7 +18,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from kvctl.processes.preflight import Candidate, preflight
-from kvengine.models.architectures import WRAPPER_TYPES, architectures
+from kvengine.models.architectures import RENAMED_TYPES, WRAPPER_TYPES, architectures
 from kvengine.models.loader.shards import INDEX, SIDE_FILES, Header, Headers, Shards
 from kvengine.quantization.formats import MODELOPT, read_format
 from kvrelay.errors import StartupError, explained
@@ -164,9 +165,12 @@ def _check_supported(settings: Settings, config_path: Path) -> None:
         config = json.loads(config_path.read_bytes()) | settings.hf_overrides
         kind = config.get("model_type")
         architecture = (config.get("architectures") or classes.get(kind, [kind]))[0]
-        if not any(architecture in (*names, *WRAPPER_TYPES) for names in classes.values()):
-            supported = ", ".join(names[0] for names in classes.values())
-            raise StartupError(f"{name} is a {architecture}, which is not supported; these are: {supported}")
+        # A config that lists no class is known by its type.
+        if architecture not in chain(*classes.values(), WRAPPER_TYPES, RENAMED_TYPES):
+            supported = ", ".join(sorted({*classes, *WRAPPER_TYPES, *RENAMED_TYPES}))
+            raise StartupError(
+                f"{name} is a {architecture}, which is not supported; these model types are: {supported}"
+            )
         form = read_format(config_path.parent, settings.hf_overrides)
         # For vLLM, `--quantization fp8` may also just name the checkpoint's format.
         if form and settings.rounding and not form.kind == settings.rounding == "fp8":

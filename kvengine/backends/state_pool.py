@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvengine.models.parts import GatedDeltaNet, ShortConv
+from kvengine.models.parts import GatedDeltaNet, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.platform.device import Device, Mark
 from kvrelay.blocks import KvRegion
 
 
 class StatePool:
-    def __init__(self, group: CacheGroup[ShortConv], slots: int, device: Device) -> None:
+    def __init__(self, group: CacheGroup[Recurrent], slots: int, device: Device) -> None:
         self.device, self.geometry, self.mixer = device, group.geometry(torch.float32), group.mixer
         self.states = torch.empty(
             slots, group.layers, self.mixer.heads, self.mixer.head_size, device=device.torch

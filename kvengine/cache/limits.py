@@ -33,6 +33,11 @@ class Limits:
         return blocks_for(self.window - 1, self.block_size) + 1 + blocks_for(ahead, self.block_size)
 
     @property
+    def blocks_to_resume(self) -> int:
+        """A prompt can go on after a block if the bounded group has cached so many, up to that one."""
+        return blocks_for(self.window - 1, self.block_size) if self.window else int(self.has_state)
+
+    @property
     def blocks_for_prompts(self) -> int:
         """What prompts hold beyond that, all together: two steps' chunks, or the checkpoint of a hit."""
         return blocks_for(2 * self.max_step_tokens, self.block_size) if self.window else 1

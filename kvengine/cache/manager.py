@@ -7,7 +7,7 @@ A model may also have a *bounded* group, of which a sequence needs a fixed amoun
 of sliding windows, or recurrent state. Its pool has room for `max_sequences`, and the rest is prefix cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from kvengine.cache.block_pool import BlockPool
@@ -15,7 +15,7 @@ from kvengine.cache.limits import Limits
 from kvengine.cache.states import StateCache
 from kvengine.cache.swap import Swap
 from kvengine.cache.windows import WindowCache
-from kvengine.plan import Chunk
+from kvengine.plan import Chunk, Plan
 from kvengine.sequence import Sequence
 from kvrelay.blocks import BlockHash
 
@@ -26,6 +26,10 @@ class BoundedCache(Protocol):
     @property
     def has_room(self) -> bool:
         """For one more sequence. One that has ended counts until it is released."""
+
+    @property
+    def can_step(self) -> bool:
+        """False if the step in flight must end first."""
 
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """The most blocks of tokens, up to `most`, after which it could go on from the cache."""
@@ -80,6 +84,10 @@ class CacheManager:
     def has_room(self) -> bool:
         return not self.bounded or self.bounded.has_room
 
+    @property
+    def can_step(self) -> bool:
+        return not self.bounded or self.bounded.can_step
+
     def longest_hit(self, sequence: Sequence) -> Hit:
         """A token that needs logits is always computed."""
         tokens = 0 if sequence.scores_prompt else len(sequence) - 1
@@ -107,6 +115,11 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, count: int) -> None:
         sequence.blocks += self.pool.allocate(count)
+
+    def prepare(self, plan: Plan, running: Mapping[str, Sequence]) -> None:
+        if self.bounded:
+            for chunk in plan:
+                self.bounded.prepare(running[chunk.key], chunk)
 
     def confirm(self, sequence: Sequence, computed: int) -> None:
         """The steps that have ended have stored that many of its tokens."""

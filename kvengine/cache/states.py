@@ -25,6 +25,8 @@ class _State:
 
 
 class StateCache:
+    can_step = True
+
     def __init__(self, limits: Limits) -> None:
         self.pool, self._size = BlockPool(limits.bounded_blocks), limits.block_size
         self._interval = self._whole_blocks(limits.checkpoint_tokens) or self._size

@@ -28,10 +28,16 @@ class WindowCache:
         self._margin = limits.prompt_margin
         self._places = (limits.bounded_blocks - limits.blocks_for_prompts) // limits.blocks_per_place
         self._tables: dict[Sequence, _Table] = {}
+        self._per_place, self._unreleased_prompts = limits.blocks_per_place, 0
 
     @property
     def has_room(self) -> bool:
         return self._places > 0
+
+    @property
+    def can_step(self) -> bool:
+        """A cancelled prompt may still hold two steps' chunks, and there is no room for a third's."""
+        return not self._unreleased_prompts
 
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         end, index = most, most
@@ -58,8 +64,9 @@ class WindowCache:
         for index in range(table.published, computed // size):
             self.pool.publish(table.blocks[index], sequence.block_hash(index, size))
         table.published, reach = computed // size, self._window + self._margin + size
-        for index in range(table.first, first := self._first_block(computed)):
-            self.pool.release([block := table.blocks[index]])
+        first = self._first_block(computed)
+        for index, block in enumerate(table.blocks[table.first : first], table.first):
+            self.pool.release([block])
             # Or one long sequence would push every other's last window out of the cache.
             if not any(0 < point - index * size <= reach for point in table.resume_points):
                 self.pool.evict_first(block)
@@ -79,11 +86,13 @@ class WindowCache:
 
     def detach(self, sequence: Sequence) -> list[int]:
         table = self._tables.pop(sequence)
+        self._unreleased_prompts += len(table.blocks) - table.first > self._per_place
         return table.blocks[table.first :]
 
     def release(self, blocks: list[int]) -> None:
         self.pool.release(blocks)
         self._places += 1
+        self._unreleased_prompts -= len(blocks) > self._per_place
 
     def _first_block(self, computed: int) -> int:
         """That the token after the last whole block sees, so that the prefix cache can go on from there."""

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from kvengine.models.architectures import MTP_TYPES, RENAMED_TYPES, WRAPPER_TYPES, architectures
-from kvengine.models.parts import STATE_COLUMNS, Attention, GatedDeltaNet, LatentAttention, Mixer, ShortConv
+from kvengine.models.parts import STATE_COLUMNS, Attention, GatedDeltaNet, LatentAttention, Mixer, Recurrent
 from kvengine.models.shape import MIN_MLP_SIZE, ModelShape
 from kvrelay.errors import StartupError, explained
 from kvrelay.model_config import read_overridden
@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 # The other kinds change with a sequence's length, which would make KV depend on chunking.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "proportional", "yarn")
-_OF_WRAPPERS = ("dtype", "quantization_config", "tie_word_embeddings", "transformers_weights")
+_INHERITED_FROM_WRAPPERS = ("dtype", "quantization_config", "tie_word_embeddings", "transformers_weights")
+_COUNTS = (
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "kv_lora_rank", "v_head_dim",
+    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
+)  # fmt: skip
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Any:
@@ -52,6 +56,13 @@ def shape_of(config: Any, *, with_mtp_head: bool = False) -> ModelShape:
             f"--speculative mtp is not supported for the model type {config.model_type!r}, only for: "
             f"{', '.join(MTP_TYPES)}"
         )
+    for name in _COUNTS:
+        if (count := vars(config).get(name)) is not None and count < 1:
+            raise StartupError(f"{name} is {count}; it must be at least 1")
+    if (vars(config).get("sliding_window") or 0) < 0 and "sliding_attention" in (
+        getattr(config, "layer_types", None) or ()
+    ):
+        raise StartupError(f"sliding_window is {config.sliding_window}; it must be at least 1")
     shape: ModelShape = architecture.shape(config)
     if not shape.cached_layers[0]:
         raise StartupError("a model with no layer of full attention is not supported")
@@ -75,7 +86,7 @@ def shape_of(config: Any, *, with_mtp_head: bool = False) -> ModelShape:
 def _text_config(config: Any) -> Any:
     if config.model_type not in WRAPPER_TYPES:
         return config
-    for name in _OF_WRAPPERS:
+    for name in _INHERITED_FROM_WRAPPERS:
         if value := getattr(config, name, None):
             setattr(config.text_config, name, value)
     return config.text_config
@@ -88,7 +99,7 @@ def _check_mixer(config: Any, mixer: Mixer) -> None:
         raise StartupError(f"linear_value_head_dim must be a multiple of {STATE_COLUMNS}")
     if isinstance(mixer, LatentAttention) and (mixer.latent_size % 16 or mixer.rotary_size % 16):
         raise StartupError("kv_lora_rank and qk_rope_head_dim must be multiples of 16")
-    if not isinstance(mixer, ShortConv):
+    if not isinstance(mixer, Recurrent):
         _check_rope(config, mixer)
     elif mixer.taps < 2:
         raise StartupError("a convolution over fewer than two tokens is not supported")

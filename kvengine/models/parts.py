@@ -72,8 +72,8 @@ class LatentAttention:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShortConv:
-    """A gated convolution over each channel's last inputs, which are its state.
+class Recurrent:
+    """A layer whose state has each channel's last inputs, for a convolution.
 
     Its channels are dealt into equal `heads`, by which ranks and transfers divide it.
     """
@@ -99,11 +99,15 @@ class ShortConv:
         return self.tail_size
 
 
+class ShortConv(Recurrent):
+    """That convolution alone, with a gate before it and one after."""
+
+
 STATE_COLUMNS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedDeltaNet(ShortConv):
+class GatedDeltaNet(Recurrent):
     """A convolution, and then the gated delta rule.
 
     A head's channels are a query, a key, and the values of `group` value heads. After its tail, its state has
@@ -120,7 +124,7 @@ class GatedDeltaNet(ShortConv):
         return self.tail_size + self.group * self.key_size * self.value_size
 
 
-Mixer = Attention | LatentAttention | ShortConv
+Mixer = Attention | LatentAttention | Recurrent
 
 
 class Experts(NamedTuple):
@@ -141,8 +145,8 @@ class Experts(NamedTuple):
     scale: float = 1.0  # Of the weights.
     shared_size: int = 0  # Of an MLP that every token goes through as well.
     gates_shared: bool = False
-    # gpt-oss's: the router and the experts have biases, and gate and up alternate in one transposed tensor.
-    has_biases: bool = False
+    has_biases: bool = False  # The router too.
+    is_interleaved: bool = False  # In a checkpoint, gate and up alternate in one transposed tensor.
     beside_mlp: bool = False  # Gemma 4's: the layer keeps its MLP, and each of the two has its own norms.
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvengine.distributed.ranks import check_tp_size, dividing_tp_sizes
-from kvengine.models.parts import SILU, Activation, Attention, Experts, Mixer, ShortConv
+from kvengine.models.parts import SILU, Activation, Attention, Experts, Mixer, Recurrent
 
 MIN_MLP_SIZE = 16
 
@@ -39,7 +39,7 @@ class ModelShape:
     @property
     def all_mixers(self) -> tuple[Mixer, ...]:
         """With that of any MTP head, whose layer has full attention, and experts if the model has any."""
-        full = (one for one in self.mixers if not isinstance(one, ShortConv))
+        full = (one for one in self.mixers if not isinstance(one, Recurrent))
         return (*self.mixers, next(full)) if self.has_mtp_head else self.mixers
 
     @property
@@ -58,7 +58,7 @@ class ModelShape:
         groups: list[list[int]] = [[], []]
         for index, mixer in enumerate(self.all_mixers):
             if not isinstance(mixer, Attention):
-                groups[isinstance(mixer, ShortConv)].append(index)
+                groups[isinstance(mixer, Recurrent)].append(index)
             elif mixer.kv_from is None:
                 groups[mixer.frees_blocks].append(index)
         return groups if groups[1] else groups[:1]
@@ -85,9 +85,9 @@ class ModelShape:
         return sorted(tp_size for tp_size in set.intersection(*each) if tp_size <= most)
 
     def check_tp_size(self, tp_size: int) -> None:
-        heads = dict.fromkeys((one.heads, one.kv_heads) for one in self.mixers)
-        for count, kv_count in heads:
-            if tp_size not in dividing_tp_sizes(count, kv_count):
-                reason = f"does not divide the model's {count} attention heads and {kv_count} KV heads evenly"
-                check_tp_size(tp_size, self.tp_sizes, reason)
+        for one in self.mixers:
+            if tp_size not in dividing_tp_sizes(one.heads, one.kv_heads):
+                heads = f"{one.heads} attention heads and {one.kv_heads} KV heads"
+                heads = f"recurrent layers, in {one.heads} parts," if isinstance(one, Recurrent) else heads
+                check_tp_size(tp_size, self.tp_sizes, f"does not divide the model's {heads} evenly")
         check_tp_size(tp_size, self.tp_sizes, f"leaves a rank fewer than {MIN_MLP_SIZE} columns of an MLP")

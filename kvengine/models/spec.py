@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvengine.distributed.ranks import SOLE, Rank
 from kvengine.models.config import shape_of
-from kvengine.models.parts import Attention, LatentAttention, Mixer, ShortConv
+from kvengine.models.parts import Attention, LatentAttention, Mixer, Recurrent
 from kvengine.models.shape import ModelShape
 from kvengine.quantization.matrices import FP8_PEAK
 from kvrelay.blocks import KvGeometry
@@ -37,7 +37,7 @@ class CacheGroup(Generic[Kind]):
 
     @property
     def is_bounded(self) -> bool:
-        return isinstance(self.mixer, ShortConv) or bool(self.window)
+        return isinstance(self.mixer, Recurrent) or bool(self.window)
 
     @property
     def window(self) -> int:
@@ -48,7 +48,7 @@ class CacheGroup(Generic[Kind]):
     def geometry(self, dtype: torch.dtype) -> KvGeometry:
         """State is always float32: it is summed into, so rounding would build up."""
         mixer: Mixer = self.mixer
-        size = 4 if isinstance(mixer, ShortConv) else dtype.itemsize
+        size = 4 if isinstance(mixer, Recurrent) else dtype.itemsize
         return KvGeometry(
             self.layers, mixer.kv_heads, mixer.head_size, size, 1 + isinstance(mixer, Attention)
         )
@@ -78,7 +78,7 @@ class ModelSpec(ModelShape):
 def spec_of(config: Any, *, with_mtp_head: bool = False) -> ModelSpec:
     shape = shape_of(config, with_mtp_head=with_mtp_head)
     mixers = [shape.mixers[layers[0]] for layers in shape.cached_layers]
-    ropes = (Rope() if isinstance(one, ShortConv) else _rope_of(config, one) for one in mixers)
+    ropes = (Rope() if isinstance(one, Recurrent) else _rope_of(config, one) for one in mixers)
     return ModelSpec(**vars(shape), ropes=tuple(ropes))
 
 

@@ -96,9 +96,8 @@ class HostRunner(Runner[Array]):
                 count - 1 for chunk, count in zip(plan, counts, strict=True) if chunk.num_drafts
             ]
             self.caches[1].accept_drafts(self._backend.indices(spans))
-            self._model.group.follow_first(
-                shared
-            )  # A peer may read any rank's state once the step has ended.
+            # A peer may read any rank's state once the step has ended.
+            self._model.group.follow_first(shared)
         return lambda: Sampled(tokens, scoring.read(), edits.rejections)
 
     def settled(self, plan: Plan) -> Plan:

@@ -200,7 +200,7 @@ class Scheduler:
         """Plans a step. One earlier step may still be in flight."""
         assert len(self._in_flight) <= 1, "a chunk can refer only to the step just before it"
         decision = Decision()
-        if not (self._grow_running(decision) and self._make_room(decision)):
+        if not (self.cache.can_step and self._grow_running(decision) and self._make_room(decision)):
             return decision
         streams, others = list[Sequence](), list[Sequence]()
         for one in self.running.values():
@@ -215,9 +215,7 @@ class Scheduler:
             self._prefill.fill_step(self, decision, others, budget_for)
         if self.speculator and decision.plan:
             self._speculate(self.speculator, decision.plan)
-        if bounded := self.cache.bounded:
-            for chunk in decision.plan:
-                bounded.prepare(self.running[chunk.key], chunk)
+        self.cache.prepare(decision.plan, self.running)
         if decision.plan:
             self._in_flight.append(_Step(decision.plan))
         return decision

@@ -1149,6 +1149,8 @@ class WorkerStatus(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    BOUNDED_BLOCKS_USED_FIELD_NUMBER: _builtins.int
+    BOUNDED_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
     TOKENS_GENERATED_FIELD_NUMBER: _builtins.int
     KV_BYTES_SENT_FIELD_NUMBER: _builtins.int
@@ -1191,6 +1193,9 @@ class WorkerStatus(_message.Message):
     kv_blocks_used: _builtins.int
     """Held by sequences or transfers. Cached blocks that can be evicted do not count."""
     kv_blocks_total: _builtins.int
+    bounded_blocks_used: _builtins.int
+    """The same for the pool of sliding windows or recurrent state, if the model has either."""
+    bounded_blocks_total: _builtins.int
     prompt_tokens_computed: _builtins.int
     """The counts below are totals since the worker started. Recomputed tokens count as prompt tokens."""
     tokens_generated: _builtins.int
@@ -1239,6 +1244,8 @@ class WorkerStatus(_message.Message):
         waiting: _builtins.int = ...,
         kv_blocks_used: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
+        bounded_blocks_used: _builtins.int = ...,
+        bounded_blocks_total: _builtins.int = ...,
         prompt_tokens_computed: _builtins.int = ...,
         tokens_generated: _builtins.int = ...,
         kv_bytes_sent: _builtins.int = ...,
@@ -1263,7 +1270,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "drafts_verified", b"drafts_verified", "guesses_accepted", b"guesses_accepted", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tensor_parallel_size", b"tensor_parallel_size", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "bounded_blocks_total", b"bounded_blocks_total", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "drafts_verified", b"drafts_verified", "guesses_accepted", b"guesses_accepted", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tensor_parallel_size", b"tensor_parallel_size", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,7 +95,9 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 
 @_typing.final
 class CacheNews(_message.Message):
-    """Changes to the prefix cache. A block is named by the first 8 bytes of its hash."""
+    """Changes to the prefix cache. A block is named by the first 8 bytes of its hash.
+    Its window or checkpoint of state, if the model has any, is named by their complement.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -777,6 +779,8 @@ class WorkerInfo(_message.Message):
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    BOUNDED_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    BLOCKS_TO_RESUME_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
@@ -796,6 +800,9 @@ class WorkerInfo(_message.Message):
     """The longest sequence that both the model and the KV pool allow."""
     block_size: _builtins.int
     kv_blocks_total: _builtins.int
+    bounded_blocks_total: _builtins.int
+    blocks_to_resume: _builtins.int
+    """A prompt can go on after a cached block only if so many windows or checkpoints, up to its own, are cached."""
     max_sequences: _builtins.int
     max_step_tokens: _builtins.int
     device: _builtins.str
@@ -829,6 +836,8 @@ class WorkerInfo(_message.Message):
         max_sequence_tokens: _builtins.int = ...,
         block_size: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
+        bounded_blocks_total: _builtins.int = ...,
+        blocks_to_resume: _builtins.int = ...,
         max_sequences: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         device: _builtins.str = ...,
@@ -841,7 +850,7 @@ class WorkerInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -856,6 +865,7 @@ class WorkerLoad(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
+    BOUNDED_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_SPARE_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _builtins.int
@@ -891,6 +901,7 @@ class WorkerLoad(_message.Message):
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
+    bounded_blocks_used: _builtins.int
     kv_blocks_spare: _builtins.int
     """What new sequences could take. Negative when waiting ones already want more than there is."""
     backlog_tokens: _builtins.int
@@ -939,6 +950,7 @@ class WorkerLoad(_message.Message):
         running: _builtins.int = ...,
         waiting: _builtins.int = ...,
         kv_blocks_used: _builtins.int = ...,
+        bounded_blocks_used: _builtins.int = ...,
         kv_blocks_spare: _builtins.int = ...,
         backlog_tokens: _builtins.int = ...,
         prompt_tokens_computed: _builtins.int = ...,
@@ -974,7 +986,7 @@ class WorkerLoad(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

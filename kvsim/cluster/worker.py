@@ -45,6 +45,8 @@ class WorkerSpec:
             max_sequence_tokens=limits.num_blocks * limits.block_size,
             block_size=limits.block_size,
             kv_blocks_total=limits.num_blocks,
+            bounded_blocks_total=limits.bounded_blocks,
+            blocks_to_resume=limits.blocks_to_resume,
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
         )

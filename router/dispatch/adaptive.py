@@ -96,7 +96,8 @@ def _options(
 def _transfer_seconds(job: Job, source: WorkerView, target: WorkerView) -> float:
     pause = job.length * target.link_lag.get(source.info.id, 0) + target.decode_seconds()
     # In a full cache, the copy pushes out blocks that a later prompt might have used.
-    if len(target.cached) + target.load.kv_blocks_used < target.info.kv_blocks_total * _NEARLY_FULL:
+    blocks = target.info.kv_blocks_total + target.info.bounded_blocks_total
+    if len(target.cached) + target.load.kv_blocks_used < blocks * _NEARLY_FULL:
         return pause
-    copied = job.length - job.cached_on(target)
+    copied = job.length - job.kv_on(target)
     return pause + _WORK_WEIGHT * source.hit_rate * copied * source.cost.token

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from kvrelay.blocks import in_bounded_group
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.jobs import Job
 from router.dispatch.workers import WorkerView
@@ -70,5 +71,9 @@ class Fleet:
             chosen += few + group[: min(start, _WORKERS_TO_COMPARE - len(few))]
         for size in self.block_sizes if len(chosen) < len(self._all) else ():
             if count := job.prefix.blocks_among(self._holders, size):
-                chosen += self._holders[job.prefix.hashes(size)[count - 1]]
+                hashes = job.prefix.hashes(size)
+                chosen += (holders := self._holders[hashes[count - 1]])
+                needed = holders[0].info.blocks_to_resume
+                if needed and (count := job.prefix.resumable(self._holders, size, count, needed)):
+                    chosen += self._holders[in_bounded_group(hashes[count - 1])]
         return list(dict.fromkeys(chosen))

@@ -141,9 +141,18 @@ class Job:
             self.sequence.batch,
         )
 
-    def cached_on(self, worker: WorkerView) -> int:
+    def kv_on(self, worker: WorkerView) -> int:
+        """The tokens that a transfer to it would leave out."""
         size = worker.info.block_size
         return 0 if self.sequence.score_prompt else self.prefix.blocks_among(worker.cached, size) * size
+
+    def cached_on(self, worker: WorkerView) -> int:
+        """The tokens that it would not compute."""
+        info, tokens = worker.info, self.kv_on(worker)
+        if not (tokens and info.blocks_to_resume):
+            return tokens
+        size = info.block_size
+        return self.prefix.resumable(worker.cached, size, tokens // size, info.blocks_to_resume) * size
 
     def count_loss(self) -> None:
         self._losses, self._length_at_loss = self._recent_losses + 1, self.length

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container, Sequence
 
-from kvrelay.blocks import block_hashes, root_hash, short_hash
+from kvrelay.blocks import block_hashes, in_bounded_group, root_hash, short_hash
 
 
 class Prefix:
@@ -23,3 +23,12 @@ class Prefix:
         if not (hashes := self.hashes(block_size)) or hashes[0] not in cached:
             return 0
         return bisect_left(hashes, True, key=lambda hashed: hashed not in cached)
+
+    def resumable(self, cached: Container[int], block_size: int, most: int, blocks_to_resume: int) -> int:
+        """The most blocks, up to `most`, after which windows or recurrent state can go on too."""
+        hashes, end, index = self.hashes(block_size), most, most
+        while index > max(0, end - blocks_to_resume):
+            index -= 1
+            if in_bounded_group(hashes[index]) not in cached:
+                end = index
+        return end

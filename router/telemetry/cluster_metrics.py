@@ -20,6 +20,8 @@ _WORKER_GAUGES = {
     "waiting": "Sequences that wait for blocks.",
     "kv_blocks_used": "Blocks held by sequences or transfers.",
     "kv_blocks_total": "Blocks in the pool.",
+    "bounded_blocks_used": "Blocks of windows, or slots of state, that sequences hold.",
+    "bounded_blocks_total": "Those in their pool.",
     "utilization": "Share of the last second in which a step ran on the GPU or CPU.",
     "bandwidth_bytes_per_second": "Weights and KV that the last second's steps had to read, over their time.",
     "batch_size": "Mean sequences per step in the last second.",

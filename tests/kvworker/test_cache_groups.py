@@ -172,3 +172,19 @@ async def test_a_next_turn_recomputes_little_of_what_it_shares(tmp_path, kind, d
             kept = reply.token_ids[-50:] if drops_thinking else opening + reply.token_ids
             shared = len(history) + len(kept) * (not drops_thinking)
             history += kept + random_prompt(40 + turn)
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "gemma3"])
+async def test_after_a_hand_off_the_next_turn_goes_where_its_state_or_window_is(tmp_path, kind):
+    folder = save_tiny_model(tmp_path, **FAMILIES[kind], max_position_embeddings=4096)
+    async with empty_cluster(folder) as cluster:
+        for role in ("prefill", "decode"):
+            await cluster.add_worker(role, num_kv_blocks=512, **EXACT)
+        strict, _ = await cluster.add_router(placement="strict")
+        adaptive, _ = await cluster.add_router()
+        history = random_prompt(1100)
+        reply = await strict.generate(history + random_prompt(8), seeded(40))
+        await cluster.clean()
+        reply = await adaptive.generate(history + reply.token_ids[-20:] + random_prompt(40), seeded(2))
+        assert len(history) - reply.usage.cached_tokens <= 48
+        assert all(one.bounded_blocks_total for one in cluster.routers[1].status().workers)

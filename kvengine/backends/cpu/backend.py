@@ -24,7 +24,7 @@ from kvengine.backends.cpu.packed import (
 )
 from kvengine.batch import Batch, Indices
 from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights
-from kvengine.models.parts import Activation, Attention, Experts, ShortConv
+from kvengine.models.parts import Activation, Attention, Experts, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.plan import Draw
 from kvengine.platform.cores import Cores
@@ -75,7 +75,7 @@ class CpuBackend(Backend[Array]):
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0
     ) -> PagedCache | LatentCache | RecurrentCache:
-        if isinstance(group.mixer, ShortConv):
+        if isinstance(group.mixer, Recurrent):
             return RecurrentCache(group, num_blocks, drafts, self._launcher)
         kind = PagedCache if isinstance(group.mixer, Attention) else LatentCache
         return kind(group, dtype, block_size, num_blocks, self._launcher)

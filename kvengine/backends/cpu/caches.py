@@ -14,7 +14,7 @@ from kvengine.backends.cpu.launcher import NO_ROWS, Array, Launcher
 from kvengine.backends.cpu.memory import lane_slots, lazy_zeros, vectors
 from kvengine.backends.state_pool import StatePool
 from kvengine.batch import Batch, slots_of
-from kvengine.models.parts import Attention, GatedDeltaNet, LatentAttention, ShortConv
+from kvengine.models.parts import Attention, GatedDeltaNet, LatentAttention, Recurrent
 from kvengine.models.spec import KV_PEAKS, CacheGroup
 from kvengine.platform.device import CPU, Mark
 from kvrelay.blocks import KvRegion
@@ -185,7 +185,7 @@ class LatentCache:
 
 
 class RecurrentCache(StatePool):
-    def __init__(self, group: CacheGroup[ShortConv], slots: int, drafts: int, launcher: Launcher) -> None:
+    def __init__(self, group: CacheGroup[Recurrent], slots: int, drafts: int, launcher: Launcher) -> None:
         super().__init__(group, slots, CPU)
         self._launcher, self._states = launcher, self.states.numpy()
         self._saved = [one.numpy() for one in self.draft_inputs(drafts, torch.float32)]

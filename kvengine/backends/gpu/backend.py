@@ -20,7 +20,7 @@ from kvengine.backends.gpu.recurrent_cache import RecurrentCache
 from kvengine.backends.gpu.stack import Stack
 from kvengine.backends.gpu.tuning_cache import TuningCache
 from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights, Matrix
-from kvengine.models.parts import Activation, Experts, ShortConv
+from kvengine.models.parts import Activation, Experts, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.platform.device import Device
 from kvengine.quantization.matrices import Weight
@@ -92,7 +92,7 @@ class TritonBackend(Backend[Tensor]):
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0
     ) -> PagedCache | RecurrentCache:
-        if isinstance(group.mixer, ShortConv):
+        if isinstance(group.mixer, Recurrent):
             return RecurrentCache(group, self.dtype, num_blocks, drafts, self.device)
         tiler = tuned_tiler(group, self.dtype, dtype, block_size, self.device, self.tuner)
         return paged_cache(group, dtype, block_size, num_blocks, self.device, tiler)

@@ -1,7 +1,6 @@
 """Convolutions and the delta rule: one kernel of each for prefill, decode and accepted drafts.
 
-A row of `spans` is a `StateSpan`,
-and `states` is a `StatePool`'s. The grid's last axis is for accepted
+A row of `spans` is a `StateSpan`, and `states` is a `StatePool`'s. The grid's last axis is for accepted
 drafts, which go through all the layers in one launch.
 """
 

@@ -10,14 +10,14 @@ from triton import cdiv, next_power_of_2
 from kvengine.backends.gpu import recurrent
 from kvengine.backends.gpu.launch import launch
 from kvengine.backends.state_pool import StatePool
-from kvengine.models.parts import STATE_COLUMNS, GatedDeltaNet, ShortConv
+from kvengine.models.parts import STATE_COLUMNS, GatedDeltaNet, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.platform.device import Device
 
 
 class RecurrentCache(StatePool):
     def __init__(
-        self, group: CacheGroup[ShortConv], dtype: torch.dtype, slots: int, drafts: int, device: Device
+        self, group: CacheGroup[Recurrent], dtype: torch.dtype, slots: int, drafts: int, device: Device
     ) -> None:
         super().__init__(group, slots, device)
         self._saved, mixer = self.draft_inputs(drafts, dtype), group.mixer

@@ -12,7 +12,7 @@ from kvengine.backends.oracle.attention import TorchCache, TorchLatentCache, rms
 from kvengine.backends.oracle.recurrent import TorchRecurrentCache
 from kvengine.batch import Batch, Indices
 from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights
-from kvengine.models.parts import Activation, Experts, LatentAttention, ShortConv
+from kvengine.models.parts import Activation, Experts, LatentAttention, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.plan import Draw
 from kvengine.quantization.matrices import Quantised, Weight, fp8_rows
@@ -129,7 +129,7 @@ class TorchBackend(Backend[Tensor]):
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0
     ) -> TorchCache | TorchLatentCache | TorchRecurrentCache:
-        if isinstance(group.mixer, ShortConv):
+        if isinstance(group.mixer, Recurrent):
             return TorchRecurrentCache(group, num_blocks)
         kind = TorchLatentCache if isinstance(group.mixer, LatentAttention) else TorchCache
         return kind(group, dtype, block_size, num_blocks)

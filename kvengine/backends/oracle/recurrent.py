@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from kvengine.backends.state_pool import StatePool
 from kvengine.batch import Batch, StateSpan
-from kvengine.models.parts import STATE_COLUMNS, GatedDeltaNet, ShortConv
+from kvengine.models.parts import STATE_COLUMNS, GatedDeltaNet, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.plan import NO_SLOT
 from kvengine.platform.device import CPU
@@ -18,7 +18,7 @@ _Rule = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 class TorchRecurrentCache(StatePool):
-    def __init__(self, group: CacheGroup[ShortConv], slots: int) -> None:
+    def __init__(self, group: CacheGroup[Recurrent], slots: int) -> None:
         super().__init__(group, slots, CPU)
 
     def begin_step(self, batch: Batch) -> None:

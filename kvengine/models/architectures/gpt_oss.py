@@ -22,6 +22,7 @@ def shape(config: Any) -> ModelShape:
             offset=1.0,
         ),
         has_biases=True,
+        is_interleaved=True,
     )
     mixer = attention(config, has_sinks=True)
     return decoder(

@@ -62,13 +62,13 @@ def _by_expert(
     experts: Experts, header: Header, module: str, kind: str, suffix: str
 ) -> Iterator[tuple[str, Header]]:
     count, *sizes = header.shape
-    is_transposed = experts.has_biases and not suffix
+    is_transposed = experts.is_interleaved and not suffix
     rows, *rest = sizes[::-1] if is_transposed else sizes
     rest = [rest[0] * rest[1]] if len(rest) == 2 else rest
     gate, up, down = experts.projections
     if kind == "down_proj":
         halves = {down: range(rows)}
-    elif experts.has_biases:
+    elif experts.is_interleaved:
         halves = {gate: range(0, rows, 2), up: range(1, rows, 2)}
     else:
         halves = {gate: range(rows // 2), up: range(rows // 2, rows)}

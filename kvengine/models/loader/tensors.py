@@ -151,7 +151,7 @@ def _expert_units(spec: ModelShape, experts: Experts) -> int:
     The units are part of the weights id, so other architectures must keep theirs.
     """
     groups, rest = divmod(experts.size, MXFP4_GROUP)
-    return groups if experts.has_biases and not rest and groups >= spec.heads else spec.heads
+    return groups if experts.is_interleaved and not rest and groups >= spec.heads else spec.heads
 
 
 def _experts(spec: ModelShape, experts: Experts) -> Layouts:

@@ -34,7 +34,7 @@ def test_a_model_that_cannot_be_had(tmp_path, model, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which is not supported.*LlamaForCausalLM"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, which is not supported.*llama"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"model_type": "llama"}, "no model.safetensors"),
         ([], "cannot read .*config.json"),

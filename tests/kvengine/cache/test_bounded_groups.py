@@ -1,6 +1,7 @@
 """What windows, latents and state cost, in published shapes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -44,6 +45,23 @@ def test_at_32_000_tokens_a_window_holds_and_sends_only_itself(window):
     held = [16 * windows.pool.used for _ in run(scheduler, sequence) if not sequence.finished]
     assert window <= min(held) <= max(held) <= window + 16
     assert [len(windows.tokens_to_send(length)) for length in (32_000, 32_015)] == [window, window + 15]
+
+
+def test_a_prompt_cancelled_with_two_steps_in_flight_does_not_exhaust_the_windows():
+    limits = Limits(16, 2000, 2, 512, window=32)
+    limits = replace(limits, bounded_blocks=2 * limits.blocks_per_place + limits.blocks_for_prompts)
+    scheduler = scheduler_for("prefill", limits)
+    scheduler.add(request("cancelled", range(4000), 1))
+    assert [len(scheduler.schedule().plan[0]) for _ in range(2)] == [512, 512]
+    scheduler.remove("cancelled")
+    scheduler.add(waiting := request("next", range(1, 4000), 1))
+    scheduler.apply(Sampled([[]]))
+    assert not scheduler.schedule().plan
+    scheduler.apply(Sampled([[]]))
+    while plan := scheduler.schedule().plan:
+        scheduler.apply(Sampled([[1] * len(chunk.draws) for chunk in plan]))
+    assert waiting.finished
+    assert not scheduler.cache.bounded.pool.used
 
 
 def test_a_long_prompt_leaves_other_conversations_their_windows():

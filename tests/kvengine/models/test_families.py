@@ -106,6 +106,8 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
         ({"model_type": "minimax_m2", "use_qk_norm": False}, "use_qk_norm is False"),
         ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"model_type": "lfm2", "full_attn_idxs": []}, "no layer of full attention"),
+        ({"model_type": "gemma3_text", "sliding_window": -5}, "sliding_window is -5"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 0}, "linear_num_key_heads is 0"),
     ],
 )
 def test_a_variant_that_is_not_supported_is_refused_by_name(tmp_path, config, message):
