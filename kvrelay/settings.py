@@ -132,7 +132,7 @@ class RouterSettings(ClusterSettings):
         None,
         ge=1,
         le=64,
-        description="The router's processes; by default one for every 4 GPU workers that are started with it.",
+        description="The router's processes; by default one for every 4 GPU workers started with it.",
     )
     max_queued_requests: int = Field(
         4096, ge=1, description="Requests that may wait in the router; more are refused."

@@ -1,45 +1,62 @@
 """Turns a reply's tokens into text as they come, and cuts it at a stop string."""
 
+import json
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream, Metaspace
+from tokenizers.decoders import Sequence as Decoders
 
 _MAX_CONTEXT_TOKENS = 8
 # Each new token decodes all those that are held back again.
 _MAX_PENDING_TOKENS = 16
 _MAX_CHARACTER_BYTES = 4
 _REPLACEMENT = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x..>")
+_SENTENCEPIECE_STEPS = ["Replace", "ByteFallback", "Fuse", "Strip"]
 
 
 class Detokenizer:
-    """Each token takes a bounded time, whatever came before it."""
+    """Each token takes a bounded time, whatever came before it.
+
+    After whole characters, most tokens always give the same text. That is then decoded only once.
+    """
 
     _context: list[int]
     _pending: list[int]
     _given: int  # How many characters of the pending tokens' text have been returned already.
-    _stream: DecodeStream
+    _stream: DecodeStream | None  # None if it has missed some of the context.
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool = True
     ) -> None:
         self._tokenizer, self._skips = tokenizer, skip_special_tokens
         self._skipped_ids = _special_ids(tokenizer) if skip_special_tokens else frozenset()
+        self._known, self._follows_text = _known_texts(tokenizer, skip_special_tokens), False
         self._start_after(prompt)
 
     def add(self, token_id: int) -> str:
         """The text that this token completes."""
-        if token_id in self._skipped_ids or self._tokenizer.id_to_token(token_id) is None:
+        if self._follows_text and self._known and (known := self._known.get(token_id)):
+            self._context, self._stream = [self._context[-1], token_id], None
+            return known
+        if token_id in self._skipped_ids or (token := self._tokenizer.id_to_token(token_id)) is None:
             return ""
+        stream = self._stream or self._start_after(self._context)
+        followed_text, self._follows_text = self._follows_text, False
         self._pending.append(token_id)
         try:
-            text = self._stream.step(self._tokenizer, token_id)
+            text = stream.step(self._tokenizer, token_id)
+            self._follows_text = bool(text) and _REPLACEMENT not in text and not _BYTE_TOKEN.fullmatch(token)
         except Exception:  # Untyped. A stray byte made the decoder change text that was already sent.
             text = self.flush()
             self._start_after(self._pending)
         if text is None:
             return self._give_up_waiting() if len(self._pending) >= _MAX_PENDING_TOKENS else ""
+        if followed_text and self._follows_text and self._known is not None:
+            self._known[token_id] = text
         self._context += self._pending
         del self._context[:-_MAX_CONTEXT_TOKENS]
         self._pending.clear()
@@ -62,7 +79,7 @@ class Detokenizer:
         self._stream = DecodeStream(tail, skip_special_tokens=self._skips)
         return text[:-1]
 
-    def _start_after(self, token_ids: Sequence[int]) -> None:
+    def _start_after(self, token_ids: Sequence[int]) -> DecodeStream:
         """Some tokenizers drop a leading space unless text comes before it, so show them the last
         whole characters. Broken ones would be held back, and then come out as part of the reply.
         """
@@ -72,6 +89,7 @@ class Detokenizer:
         self._context = next(whole, [])
         self._pending, self._given = [], 0
         self._stream = DecodeStream(self._context, skip_special_tokens=self._skips)
+        return self._stream
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=self._skips))
@@ -93,6 +111,16 @@ class UnspacedDetokenizer(Detokenizer):
 @lru_cache(4)
 def _special_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+
+
+@lru_cache(8)
+def _known_texts(tokenizer: Tokenizer, skips_special_tokens: bool) -> dict[int, str] | None:
+    """Shared by all replies. None if the decoder may look at a token's neighbours."""
+    if not isinstance(decoder := tokenizer.decoder, Decoders):
+        return {} if isinstance(decoder, ByteLevel | Metaspace) else None
+    steps = json.loads(decoder.__getstate__())["decoders"]
+    is_usual = [step["type"] for step in steps] == _SENTENCEPIECE_STEPS[: len(steps)]
+    return {} if is_usual and not any(step.get("stop") for step in steps) else None
 
 
 class StopStrings:

@@ -1,5 +1,7 @@
 """Runs of tokens that complete no character."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -79,3 +81,17 @@ STRADDLING = straddling()
 def test_long_broken_runs_stream_as_they_decode(runs):
     tokens = [token for token, count in runs for _ in range(count)]
     assert streamed(STRADDLING, tokens) == STRADDLING.decode(tokens)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("tokenizer", [STRADDLING, byte_tokenizer(), sentencepiece()])
+def test_remembered_texts_change_no_token_s_text(tokenizer, skips):
+    rng, size = random.Random(0), tokenizer.get_vocab_size()
+    for _ in range(1500):
+        few = [rng.randrange(size) for _ in range(3)] + [rng.randrange(size - 6, size + 1) for _ in range(4)]
+        prompt, tokens = rng.choices(few, k=rng.randrange(3)), rng.choices(few, k=rng.randrange(40))
+        both = [Detokenizer(tokenizer, prompt, skip_special_tokens=skips) for _ in range(2)]
+        both[1]._known = None
+        remembering, plain = ([*map(one.add, tokens), one.flush()] for one in both)
+        assert remembering == plain, (prompt, tokens)
+    assert both[0]._known
