@@ -21,7 +21,7 @@ _MAX_SEQUENCE_TOKENS = 1 << 18
 
 
 class StandIn(stubs.WorkerServiceServicer):
-    """It serves one router."""
+    """Each router's sequences take steps of their own."""
 
     def __init__(self, role: str, vocab_size: int, step_seconds: float = STEP_SECONDS) -> None:
         self._info = pb.WorkerInfo(
@@ -34,12 +34,6 @@ class StandIn(stubs.WorkerServiceServicer):
             max_sequences=_PLENTY,
             max_step_tokens=_PLENTY,
         )
-        self._vocabulary, self._events, self._news = range(vocab_size), list[pb.Event](), asyncio.Event()
-        # The positions that each sequence has yet to fill.
-        self._running: dict[str, range] = {}
-        self._received: dict[str, range] = {}
-        # For those that want log-probabilities: each token's, and how many of the prompt's are still owed.
-        self._scores: dict[str, tuple[pb.Score, int]] = {}
         self._step_seconds = step_seconds
 
     async def start(self, network: Network) -> str:
@@ -50,6 +44,21 @@ class StandIn(stubs.WorkerServiceServicer):
         return address
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
+        await _Link(self._info, self._step_seconds).serve(requests, context)
+
+
+class _Link:
+    def __init__(self, info: pb.WorkerInfo, step_seconds: float) -> None:
+        self._info, vocab_size = info, info.vocab_size
+        self._vocabulary, self._events, self._news = range(vocab_size), list[pb.Event](), asyncio.Event()
+        # The positions that each sequence has yet to fill.
+        self._running: dict[str, range] = {}
+        self._received: dict[str, range] = {}
+        # For those that want log-probabilities: each token's, and how many of the prompt's are still owed.
+        self._scores: dict[str, tuple[pb.Score, int]] = {}
+        self._step_seconds = step_seconds
+
+    async def serve(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:
         stepping = asyncio.create_task(self._step(context))
         try:
             async for request in requests:
