@@ -99,7 +99,7 @@ class Host:
         self._router = RequestLog("worker", Tracing("worker", None))
         self._in_flight: tuple[Plan, Pending] | None = None
         self._replies: dict[str, Iterator[int]] = {}
-        self.state.attach(self._router)
+        self.state.reports.attach(self._router, self.state.load(), 0)
 
         rng, tokenizer = random.Random(0), Tokenizer.from_file(str(folder / "tokenizer.json"))
         sampling = pb.Sampling(
@@ -119,7 +119,7 @@ class Host:
         while vocabulary and self.state.unprepared:
             one, matcher = self.state.unprepared.pop(), vocabulary.matcher(sampling.grammar)
             one.processor = LogitsProcessor(one.params, [], spec.vocab_size, matcher)
-        while self.state.kv_events.take(self._router):
+        while self.state.reports.kv_events.take(self._router):
             pass
 
     def step(self) -> dict[str, float]:
@@ -160,11 +160,16 @@ class Host:
         self.state.time_step(plan, self._meter.step_ended(plan, time.monotonic()))
 
     def _report(self) -> bytes:
-        report, load = self.state.take_report(self._router), self.state.load()
-        self._meter.report(load)
-        report.load.CopyFrom(load)
+        """With the load, as for a router that has few workers."""
+        (reports := self.state.reports).note_written(self._router)
+        reports.note_change()
+        [(_, report)] = reports.take(time.monotonic(), self._load)
         self._router.on_events(report.events)
         return report.SerializeToString()
+
+    def _load(self) -> pb.WorkerLoad:
+        self._meter.report(load := self.state.load())
+        return load
 
 
 def main() -> None:

@@ -60,11 +60,13 @@ class RedisUser:
             if name in options:  # The client would report a missing file as an outage.
                 read_pem(Path(options[name]))
         self.workers_key, self.notes_key = f"kvrelay:workers:{model_name}", f"kvrelay:routers:{model_name}"
+        self.members_key = f"kvrelay:members:{model_name}"
 
     async def check(self) -> None:
         """Redis may be down for now, but a wrong password, certificate or option will stay wrong."""
         try:
-            for key in (self.workers_key, self.notes_key):  # A node of a Redis Cluster would answer a ping.
+            # A node of a Redis Cluster would answer a ping.
+            for key in (self.workers_key, self.members_key, self.notes_key):
                 await self.redis.exists(key)
         except AuthenticationError:
             raise StartupError("Redis refuses the user name or password in --redis-url") from None

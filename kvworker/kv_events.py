@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from itertools import islice
 
-from kvengine.cache.block_pool import BlockPool
 from kvrelay.blocks import BlockHash, short_hash
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -11,29 +10,42 @@ _HASHES_PER_REPORT = 4096  # So that a large cache does not hold up a router tha
 
 
 class KvEvents:
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
-        # Whether each block was stored or evicted. Opposites cancel, so a slow router costs little.
-        self._unsent: dict[Hashable, dict[BlockHash, bool]] = {}
-        pool.on_cache_change = self._note
+    """Storing and evicting a block cancel out, so a slow router costs little."""
+
+    def __init__(self) -> None:
+        self._cached: set[int] = set()
+        # The blocks that each router is wrong about, but for the latest changes, which they all share.
+        self._unsent: dict[Hashable, set[int]] = {}
+        self._latest: set[int] = set()
 
     def attach(self, router: Hashable) -> None:
-        self._unsent[router] = dict.fromkeys(self._pool.cached_hashes, True)
+        self._hand_out()
+        self._unsent[router] = self._cached.copy()
 
     def detach(self, router: Hashable) -> None:
         del self._unsent[router]
 
-    def take(self, router: Hashable) -> pb.CacheNews | None:
-        if not (unsent := self._unsent[router]):
-            return None
-        events = pb.CacheNews()
-        for hashed in list(islice(unsent, _HASHES_PER_REPORT)):
-            (events.stored if unsent.pop(hashed) else events.evicted).append(short_hash(hashed))
-        if not unsent:  # A dict that was once large stays slow to walk.
-            self._unsent[router] = {}
-        return events
+    def note(self, hashed: BlockHash, is_stored: bool) -> None:
+        name = short_hash(hashed)
+        (self._cached.add if is_stored else self._cached.discard)(name)
+        (self._latest.remove if name in self._latest else self._latest.add)(name)
 
-    def _note(self, hashed: BlockHash, is_stored: bool) -> None:
-        for unsent in self._unsent.values():
-            if unsent.pop(hashed, None) is None:
-                unsent[hashed] = is_stored
+    def has_news(self, router: Hashable) -> bool:
+        self._hand_out()
+        return bool(self._unsent[router])
+
+    def take(self, router: Hashable) -> pb.CacheNews | None:
+        if not self.has_news(router):
+            return None
+        unsent = self._unsent[router]
+        if len(unsent) > _HASHES_PER_REPORT:
+            unsent -= (names := set(islice(unsent, _HASHES_PER_REPORT)))
+        else:
+            names, self._unsent[router] = unsent, set()
+        return pb.CacheNews(stored=names & self._cached, evicted=names - self._cached)
+
+    def _hand_out(self) -> None:
+        if self._latest:
+            for unsent in self._unsent.values():
+                unsent ^= self._latest
+            self._latest = set()

@@ -15,7 +15,7 @@ from kvengine.speculative.speculator import Speculator
 from kvrelay.blocks import KvGeometry
 from kvrelay.v1 import worker_pb2 as pb
 from kvtransfer.transfer import Pull
-from kvworker.kv_events import KvEvents
+from kvworker.reports import Reports
 from kvworker.roles import DECODE_POLICIES, scheduler_for
 
 
@@ -30,23 +30,21 @@ class WorkerState:
     ) -> None:
         self.scheduler, self._policy = scheduler_for(role, limits, speculator), DECODE_POLICIES[role]
         self.receiver, self.kv_id = IncomingSequences(self.scheduler, geometries, kv_id, self._report), kv_id
-        self.kv_events = KvEvents(self.scheduler.cache.pool)
+        self.reports = Reports()
+        self.scheduler.cache.pool.on_cache_change = self.reports.kv_events.note
         self.draining = False
         self.unprepared: list[Sequence] = []  # They take no token until they have their logits processor.
         self.kv_bytes_sent = 0
         self._prompt_seconds = self._decode_seconds = 0.0
         self._router_of: dict[str, Hashable] = {}
-        self._outboxes: dict[Hashable, pb.AttachResponse] = {}  # Events are built in place: a copy is slow.
 
-    def attach(self, router: Hashable) -> None:
-        self._outboxes[router] = pb.AttachResponse()
-        self.kv_events.attach(router)
-
-    def detach(self, router: Hashable) -> None:
+    def forget_router(self, router: Hashable) -> None:
         for key in [key for key, owner in self._router_of.items() if owner == router]:
             self._forget(key)
-        del self._outboxes[router]
-        self.kv_events.detach(router)
+
+    def drain(self) -> None:
+        self.draining = True
+        self.reports.owe_news_to_all()
 
     def handle(self, router: Hashable, command: pb.Command) -> Pull | None:
         """A command may name a sequence that has already ended here."""
@@ -73,8 +71,9 @@ class WorkerState:
                 self._forget(key)
             case "reset_prefix_cache":
                 self.scheduler.cache.forget_cache()
+                self.reports.owe_news_to_all()
             case "drain":
-                self.draining = True
+                self.drain()
         return None
 
     @property
@@ -87,13 +86,6 @@ class WorkerState:
     def reject(self, key: str, reason: str) -> None:
         if self.holds(key):
             self._report(pb.Event(key=key, rejected=pb.Event.Rejected(reason=reason)))
-
-    def take_report(self, router: Hashable) -> pb.AttachResponse:
-        """What the router has not heard, but for the load."""
-        report, self._outboxes[router] = self._outboxes[router], pb.AttachResponse()
-        if events := self.kv_events.take(router):
-            report.cache.CopyFrom(events)
-        return report
 
     def load(self) -> pb.WorkerLoad:
         scheduler = self.scheduler
@@ -197,32 +189,40 @@ class WorkerState:
         self._report(pb.Event(key=key, dropped=pb.Event.Dropped()))
 
     def _forget(self, key: str) -> None:
-        del self._router_of[key]
+        self._disown(key)
         self.receiver.incoming.pop(key, None)
         self.scheduler.remove(key)
 
+    def _disown(self, key: str) -> None:
+        self.reports.owe_news(self._router_of.pop(key))
+        if self.is_drained:
+            self.reports.owe_news_to_all()
+
     def _report(self, event: pb.Event) -> None:
         """A sequence that is dropped or rejected ends here with that."""
-        self._outboxes[self._router_of[event.key]].events.append(event)
+        self.reports.outbox(router := self._router_of[event.key]).events.append(event)
+        self.reports.owe_news(router)
         if event.WhichOneof("kind") in ("dropped", "rejected"):
             self._forget(event.key)
 
     def _report_tokens(self, sequence: Sequence, token_ids: list[int]) -> None:
         """They are its last."""
-        event = self._outboxes[self._router_of[sequence.key]].events.add()
+        event = self.reports.outbox(router := self._router_of[sequence.key]).events.add()
         event.key, tokens = sequence.key, event.tokens
-        tokens.position = len(sequence.token_ids) - len(token_ids)
+        tokens.position = position = len(sequence.token_ids) - len(token_ids)
         for token in token_ids:  # Faster than `extend`, for so few.
             tokens.token_ids.append(token)
         if sequence.status is PAUSED:
             tokens.paused = True
+        if position == sequence.prompt_length or sequence.status is PAUSED:
+            self.reports.owe_news(router)
         if scores := sequence.scores:
             in_prompt = sequence.prompt_length - 1 if sequence.scores_prompt else 0
             tokens.prompt_scores.extend(_pack_scores(scores[:in_prompt]))
             tokens.scores.extend(_pack_scores(scores[in_prompt : in_prompt + len(token_ids)]))
             sequence.scores, sequence.scores_prompt = [], False
         if sequence.status is ENDED:
-            del self._router_of[sequence.key]
+            self._disown(sequence.key)
 
 
 def _count_by_kind(scheduler: Scheduler) -> pb.WorkerLoad:

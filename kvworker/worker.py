@@ -37,6 +37,7 @@ from kvworker.calibration import calibrate
 from kvworker.changes import Changes
 from kvworker.meter import Meter
 from kvworker.preparer import Preparer
+from kvworker.reporter import Reporter
 from kvworker.request_log import RequestLog
 from kvworker.state import WorkerState
 from kvworker.swapper import Swapper
@@ -104,7 +105,8 @@ class Worker(stubs.WorkerServiceServicer):
             lone_step_seconds=lone_step_seconds,
             rank_addresses=[link.greeting.result() for link in followers],
         )
-        self._changes, self._transport = Changes(), transport
+        self._reporter = Reporter(self.state.reports, self._load)
+        self._changes, self._transport = Changes(self._reporter.note_change), transport
         self._transfers = Transfers(shards_of(engine), self.state, self._changes, transport, followers)
         self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
         token_bytes = [one.token_bytes * engine.rank.tp_size for one in geometries]
@@ -113,7 +115,7 @@ class Worker(stubs.WorkerServiceServicer):
         stubs.add_WorkerServiceServicer_to_server(self, server)
 
     def drain(self) -> None:
-        self.state.draining = True
+        self.state.drain()
         self._changes.announce()
 
     async def run(self, drain_seconds: float, on_progress: Callable[[], None]) -> None:
@@ -201,16 +203,19 @@ class Worker(stubs.WorkerServiceServicer):
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
         router = RequestLog(self.info.id, self._tracing)
-        self.state.attach(router)
+        self._reporter.attach(router, self.info)
         try:
             await until_one_ends(self._obey(router, requests), self._report(router, context))
         finally:
             router.close()
-            self.state.detach(router)
+            self.state.forget_router(router)
+            self._reporter.detach(router)
             self._after_commands()
 
     async def _obey(self, router: RequestLog, requests: AsyncIterator[pb.AttachRequest]) -> None:
         async for request in requests:
+            if request.HasField("pace"):
+                self.state.reports.set_pace(router, request.pace)
             for command in request.commands:
                 router.on_command(command)
                 if pull := self.state.handle(router, command):
@@ -229,18 +234,6 @@ class Worker(stubs.WorkerServiceServicer):
         return load
 
     async def _report(self, router: RequestLog, context: Any) -> None:
-        reported, changes = self._load(), self._changes.count
-        await context.write(pb.AttachResponse(info=self.info, load=reported))
-        while True:
-            report = self.state.take_report(router)
-            # Counting the load walks every sequence, so it is not done again just after a write.
-            load = self._load() if report.events or changes != self._changes.count else reported
-            changes = self._changes.count
-            if report.events or report.HasField("cache") or load != reported:
-                report.load.CopyFrom(reported := load)
-                router.on_events(report.events)
-                await context.write(report)
-            elif self.state.is_drained:
-                return
-            else:
-                await self._changes.wait()
+        async for report in self._reporter.reports_for(router, lambda: self.state.is_drained):
+            router.on_events(report.events)
+            await context.write(report)

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Collection
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -19,41 +21,130 @@ from router.dispatch.workers import WorkerView
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_VISITS_AT_ONCE = 16
+_DRAIN = pb.Command(drain=pb.Command.Drain())
+_RESET = pb.Command(reset_prefix_cache=pb.Command.ResetPrefixCache())
+# It still hears at once that the worker drains, and that it has drained.
+_VISITORS_PACE = pb.Pace(news_seconds=1, room_seconds=1)
+
+
+@dataclass(eq=False)
+class _Link:
+    worker: WorkerView
+    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+    is_gone: asyncio.Event = field(default_factory=asyncio.Event)
+    is_awaited: bool = False  # Someone waits to see the worker leave.
+    is_closing: bool = False
 
 
 class WorkerConnections:
     def __init__(self, dispatcher: Dispatcher, network: Network, membership: Membership) -> None:
         self.membership_changed = asyncio.Event()
+        self.others_by_role = Counter[str]()
         self._dispatcher, self._network, self._membership = dispatcher, network, membership
-        self._listed: Collection[str] = ()
+        self._listed: set[str] = set()
+        self._others: dict[str, str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._has_mail: dict[WorkerView, asyncio.Event] = {}
-        self._gone: dict[WorkerView, asyncio.Event] = {}
+        self._resets: set[asyncio.Task[None]] = set()
+        self._links: dict[WorkerView, _Link] = {}
 
-    def connect(self, addresses: Collection[str]) -> None:
-        """Keeps trying these workers. A link that works stays, listed or not, so a bad list harms nothing."""
-        self._listed = addresses
+    def connect(self, addresses: Collection[str], others: Mapping[str, str] | None = None) -> None:
+        """Keeps trying `addresses`. `others` has the role of each worker that is left to other routers.
+
+        A link to one of those closes once no job uses it. Any other link that works stays, listed or not,
+        so a bad list harms nothing.
+        """
+        if (lists := (set(addresses), dict(others or {}))) == (self._listed, self._others):
+            return
+        self._listed, self._others = lists
+        self.others_by_role = Counter(self._others.values())
         for address in addresses:
             if address not in self._tasks:
                 self._tasks[address] = asyncio.create_task(self._keep_link(address))
+        for link in self._links.values():
+            self._follow_lists(link)
+        self.flush()
 
     @property
     def addresses(self) -> list[str]:
         """Of the links that work."""
-        return [worker.address for worker in self._has_mail]
+        return [worker.address for worker in self._links]
 
     def close(self) -> None:
+        self._listed, self._others = set(), {}
         while self._tasks:
             self._tasks.popitem()[1].cancel()
-
-    async def wait_until_gone(self, worker: WorkerView) -> None:
-        await self._gone[worker].wait()
+        for task in self._resets:
+            task.cancel()
 
     def flush(self) -> None:
         """Call after anything that may have made the dispatcher give commands."""
-        for worker, has_mail in self._has_mail.items():
-            if worker.outbox:
-                has_mail.set()
+        for worker in self._dispatcher.take_addressees():
+            self._links[worker].has_mail.set()
+
+    async def drain(self, worker_id: str) -> WorkerView | None:
+        """Returns the last that was heard of that worker, once its link has ended. None if there is none."""
+        worker = self._dispatcher.workers.by_id.get(worker_id)
+        if worker and not (link := self._links[worker]).is_closing:
+            link.is_awaited = True
+            self._dispatcher.send(worker, _DRAIN)
+            self.flush()
+            await link.is_gone.wait()
+            return worker
+        found = []
+
+        async def drain_if_named(other: WorkerView, call: Any) -> None:
+            if other.id == worker_id:
+                found.append(other)
+                await call.write(pb.AttachRequest(commands=[_DRAIN], pace=_VISITORS_PACE))
+                while (report := await call.read()) is not grpc.aio.EOF:
+                    other.update(report.load)  # With no events, every report has one.
+
+        await self._visit([worker.address] if worker else list(self._others), drain_if_named)
+        return found[0] if found else None
+
+    def reset_prefix_caches(self) -> None:
+        """A linked worker does so before it sees any later job from this router, and the others soon."""
+
+        async def reset(_: WorkerView, call: Any) -> None:
+            await call.write(pb.AttachRequest(commands=[_RESET], pace=_VISITORS_PACE))
+            await call.done_writing()
+            while await call.read() is not grpc.aio.EOF:
+                pass
+
+        linked = [worker for worker, link in self._links.items() if not link.is_closing]
+        for worker in linked:
+            self._dispatcher.send(worker, _RESET)
+        self.flush()
+        if unlinked := self._others.keys() - {worker.address for worker in linked}:
+            self._resets.add(task := asyncio.create_task(self._visit(unlinked, reset)))
+            task.add_done_callback(self._resets.discard)
+
+    async def _visit(
+        self, addresses: Collection[str], act: Callable[[WorkerView, Any], Awaitable[None]]
+    ) -> None:
+        """Links to each worker for just as long as `act` takes."""
+        turns = asyncio.Semaphore(_VISITS_AT_ONCE)
+
+        async def visit(address: str) -> None:
+            async with turns, self._network.channel(address) as channel:
+                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
+                try:
+                    if (hello := await call.read()) is not grpc.aio.EOF:
+                        await act(WorkerView(address, hello.info, hello.load), call)
+                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                    log.warning("no link to the worker at %s: %s", address, await call.details())
+
+        await asyncio.gather(*map(visit, addresses))
+
+    def _follow_lists(self, link: _Link) -> None:
+        worker = link.worker
+        is_known = worker.address in self._listed or worker.address in self._others
+        is_retired = worker.address not in self._listed
+        if is_known and is_retired != worker.is_retired and not link.is_closing:
+            self._dispatcher.set_retired(worker, is_retired)
+            link.has_mail.set()
+            self.membership_changed.set()
 
     async def _keep_link(self, address: str) -> None:
         worker: WorkerView | None = None  # The last one that was there.
@@ -70,7 +161,7 @@ class WorkerConnections:
                 try:
                     hello = await anext(reports := aiter(call))
                     version = hello.info.protocol_version
-                    members = (one.info for one in self._dispatcher.workers)
+                    members = (one.info for one in self._dispatcher.workers.samples)
                     if abs(version - PROTOCOL_VERSION) > 1:
                         complain(version, f"it speaks protocol {version}, too far from {PROTOCOL_VERSION}")
                     elif reason := self._membership.why_refused(hello.info, members):
@@ -94,38 +185,48 @@ class WorkerConnections:
     async def _converse(
         self, worker: WorkerView, call: Any, reports: AsyncIterator[pb.AttachResponse]
     ) -> None:
-        if any(other.info.id == worker.info.id for other in self._dispatcher.workers):
+        dispatcher = self._dispatcher
+        if worker.id in dispatcher.workers.by_id:
             return  # It is listed under two addresses.
         self._warn_if_unlike(worker.info)
-        self._has_mail[worker], self._gone[worker] = asyncio.Event(), asyncio.Event()
-        sender = asyncio.create_task(self._send_commands(worker, call))
-        self._dispatcher.add_worker(worker)
-        log.info("%s has joined, at %s", worker.info.id, worker.address)
+        link = self._links[worker] = _Link(worker)
+        sender = asyncio.create_task(self._send_commands(link, call))
+        worker.is_retired = worker.address in self._others and worker.address not in self._listed
+        dispatcher.add_worker(worker)
+        log.info("%s has joined, at %s", worker.id, worker.address)
         try:
             self.membership_changed.set()
             self.flush()
             async for report in reports:
-                self._dispatcher.on_report(worker, report, time.monotonic())
+                dispatcher.on_report(worker, report, time.monotonic())
                 self.flush()
+                if worker.is_retired:
+                    link.has_mail.set()
         finally:
-            log.info("%s has left", worker.info.id)
+            log.info("%s has left%s", worker.id, " this router's share" * link.is_closing)
             sender.cancel()
-            del self._has_mail[worker]
-            self._gone.pop(worker).set()
-            self._dispatcher.remove_worker(worker)
+            del self._links[worker]
+            link.is_gone.set()
+            dispatcher.remove_worker(worker)
             self.membership_changed.set()
             self.flush()
 
-    async def _send_commands(self, worker: WorkerView, call: Any) -> None:
-        has_mail = self._has_mail[worker]
+    async def _send_commands(self, link: _Link, call: Any) -> None:
+        worker = link.worker
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The reading side reports it.
-            while await has_mail.wait():
-                has_mail.clear()
-                commands, worker.outbox = worker.outbox, []
-                await call.write(pb.AttachRequest(commands=commands))
+            while not link.is_closing:
+                await link.has_mail.wait()
+                link.has_mail.clear()
+                while worker.outbox.commands or worker.outbox.HasField("pace"):
+                    await call.write(worker.take_outbox())
+                link.is_closing = worker.is_retired and not (
+                    link.is_awaited or self._dispatcher.is_using(worker)
+                )
+            await call.done_writing()
 
     def _warn_if_unlike(self, new: pb.WorkerInfo) -> None:
-        for old in (worker.info for worker in self._dispatcher.workers if worker.info.kv_id != new.kv_id):
+        unlike = {one.kv_id: one.info for one in self._dispatcher.workers.samples if one.kv_id != new.kv_id}
+        for old in unlike.values():
             pairs = {
                 name: (new.kv_traits.get(name), old.kv_traits.get(name))
                 for name in {*new.kv_traits, *old.kv_traits}

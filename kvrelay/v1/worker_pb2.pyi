@@ -40,24 +40,58 @@ class AttachRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COMMANDS_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
+    @_builtins.property
+    def pace(self) -> Global___Pace:
+        """Holds until the next. It starts as all zeros."""
+
     def __init__(
         self,
         *,
         commands: _abc.Iterable[Global___Command] | None = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "pace", b"pace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
+class Pace(_message.Message):
+    """How soon after the last news, which is the load and the cache's changes, a router wants more.
+    At zero, every report has the load.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEWS_SECONDS_FIELD_NUMBER: _builtins.int
+    ROOM_SECONDS_FIELD_NUMBER: _builtins.int
+    news_seconds: _builtins.float
+    """If anything has changed."""
+    room_seconds: _builtins.float
+    """If the worker has gained room. Less than news_seconds while the router has jobs that find no place."""
+    def __init__(
+        self,
+        *,
+        news_seconds: _builtins.float = ...,
+        room_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["news_seconds", b"news_seconds", "room_seconds", b"room_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
+
+@_typing.final
 class AttachResponse(_message.Message):
-    """Sent once per step, and when something changes between steps."""
+    """Sent when this router's sequences have events, and when news is due."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -70,7 +104,9 @@ class AttachResponse(_message.Message):
         """Only in the first message."""
 
     @_builtins.property
-    def load(self) -> Global___WorkerLoad: ...
+    def load(self) -> Global___WorkerLoad:
+        """If absent, the last one stands. It comes with every event but a stream's tokens between its first and last."""
+
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
     @_builtins.property

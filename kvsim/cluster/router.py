@@ -26,6 +26,7 @@ class Router(Node):
         super().__init__(network, spec.address)
         self.spec, self.dispatcher = spec, Dispatcher(spec.placement, spec.patience, self.clock.now)
         self._views: dict[End, WorkerView] = {}
+        self._ends: dict[WorkerView, End] = {}
         for address in spec.worker_addresses:
             self.after(0, self._attach, address)
         self.after(self.timing.tick, self._tick)
@@ -43,7 +44,7 @@ class Router(Node):
     def drain_worker(self, address: str) -> None:
         for view in self._views.values():
             if view.address == address:
-                view.outbox.append(pb.Command(drain=pb.Command.Drain()))
+                self.dispatcher.send(view, pb.Command(drain=pb.Command.Drain()))
         self._flush()
 
     def _tick(self) -> None:
@@ -59,18 +60,18 @@ class Router(Node):
         if view := self._views.get(end):
             self.dispatcher.on_report(view, report, self.clock.now)
         else:
-            self._views[end] = WorkerView(end.far_address, report.info, report.load)
-            self.dispatcher.add_worker(self._views[end])
+            view = self._views[end] = WorkerView(end.far_address, report.info, report.load)
+            self._ends[view] = end
+            self.dispatcher.add_worker(view)
         self._flush()
 
     def _on_lost(self, end: End) -> None:
         if view := self._views.pop(end, None):
+            del self._ends[view]
             self.dispatcher.remove_worker(view)
             self._flush()
         self.after(self.timing.reconnect, self._attach, end.far_address)
 
     def _flush(self) -> None:
-        for end, view in self._views.items():
-            if view.outbox:
-                commands, view.outbox = view.outbox, []
-                end.send(pb.AttachRequest(commands=commands))
+        for view in self.dispatcher.take_addressees():
+            self._ends[view].send(view.take_outbox())

@@ -1,5 +1,6 @@
 """The real `WorkerState` and `Transfers`, driven as `kvworker.worker` drives them."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +56,7 @@ class Worker(Node, Changes):
 
     def __init__(self, network: Network, spec: WorkerSpec) -> None:
         Node.__init__(self, network, spec.address)
-        Changes.__init__(self)
+        Changes.__init__(self, self._report_soon)
         self.spec, self._info = spec, spec.info()
         speculator = Speculator(NgramProposer()) if spec.limits.speculates else None
         self.device = (FakeDevice if spec.checks_kv else HollowDevice)(spec.limits)
@@ -67,8 +68,7 @@ class Worker(Node, Changes):
         self.loop, self.transport = VirtualLoop(), FakeTransport(self, spec.piece_tokens)
         self.transfers = Transfers(shards, self.state, self, self.transport, ())
         self.in_flight: deque[tuple[Plan, float, float]] = deque()  # With its end and its length.
-        self._reported: dict[End, pb.WorkerLoad] = {}  # By router.
-        self._is_report_due = False
+        self._is_report_due, self._turn_at = False, math.inf
 
     def do(self, action: Action, *args: Any) -> None:
         super().do(self.loop.run, action, *args)
@@ -78,7 +78,7 @@ class Worker(Node, Changes):
         self.loop.cancel_all()
 
     def drain(self) -> None:
-        self.state.draining = True
+        self.state.drain()
         self.announce()
 
     def accept(self, end: End) -> None:
@@ -86,19 +86,21 @@ class Worker(Node, Changes):
             end.on_message = partial(self.transport.serve, end)
             return
         end.on_message, end.on_lost = partial(self._obey, end), partial(self._detach, end)
-        self.state.attach(end)
-        self._reported[end] = self.state.load()
-        end.send(pb.AttachResponse(info=self._info, load=self._reported[end]))
+        self.state.reports.attach(end, load := self.state.load(), self.clock.now)
+        self._write(end, pb.AttachResponse(info=self._info, load=load))
+        self._report_soon()
 
     def _obey(self, router: End, request: pb.AttachRequest) -> None:
+        if request.HasField("pace"):
+            self.state.reports.set_pace(router, request.pace)
         for command in request.commands:
             if pull := self.state.handle(router, command):
                 self.transfers.start(pull)
         self.announce()
 
     def _detach(self, router: End) -> None:
-        del self._reported[router]
-        self.state.detach(router)
+        self.state.forget_router(router)
+        self.state.reports.detach(router)
         self.announce()
 
     def announce(self) -> None:
@@ -106,6 +108,9 @@ class Worker(Node, Changes):
             self._launch_steps()
         self.transfers.cancel_released()
         super().announce()
+
+    def _report_soon(self) -> None:
+        self.state.reports.note_change()
         if not self._is_report_due:
             self._is_report_due = True
             self.after(self.timing.report(), self._report)
@@ -136,13 +141,20 @@ class Worker(Node, Changes):
             self._launch_steps()
         self.announce()
 
-    def _report(self) -> None:
-        self._is_report_due, load = False, self.state.load()
-        for router, reported in self._reported.items():
-            report = self.state.take_report(router)
-            if report.events or report.HasField("cache") or load != reported:
-                self._reported[router] = load
-                report.load.CopyFrom(load)
-                router.send(report)
+    def _report(self, is_turn: bool = False) -> None:
+        if not is_turn:
+            self._is_report_due = False
+        reports, now = self.state.reports, self.clock.now
+        while taken := reports.take(now, self.state.load):
+            for router, report in taken:
+                self._write(cast(End, router), report)
         if self.state.is_drained:
             self.exit()
+        elif reports.next_turn_at < self._turn_at or self._turn_at <= now:
+            self._turn_at = reports.next_turn_at
+            if self._turn_at < math.inf:
+                self.clock.at(self._turn_at, self.do, self._report, True)
+
+    def _write(self, router: End, report: pb.AttachResponse) -> None:
+        router.send(report)
+        self.state.reports.note_written(router)

@@ -1,11 +1,13 @@
 """What must hold, whatever the faults. Some checks read private state, as an audit must."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain
 
 from kvengine.plan import Chunk, Plan
 from kvengine.sequence import SHARED
+from kvrelay.blocks import short_hash
 from kvrelay.errors import AbortedError, UnavailableError
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.cluster.clients import CANCELLED, FINISHED, Clients, Completion, Ending
@@ -14,6 +16,7 @@ from kvsim.cluster.network import End, Node
 from kvsim.cluster.router import Router
 from kvsim.cluster.worker import Worker
 from kvsim.cluster.world import World
+from router.dispatch.workers import WorkerView
 
 _LOSSES_TO_ABORT = 3
 
@@ -44,10 +47,11 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
             jobs=dispatcher.jobs or dispatcher.waiting,
             assignments=dispatcher._assignments,
             promises=any(view.promised or any(vars(view._promised).values()) for view in views),
-            commands=any(view.outbox for view in views),
+            commands=any(view.outbox.commands for view in views),
             worker_load=any(
                 view.sequences or view.prompt_tokens or view.streams or view.is_reserved for view in views
             ),
+            stale_news=any(_is_stale(view, world.nodes.get(view.address)) for view in views),
         )
     for worker in world.workers:
         state, scheduler = worker.state, worker.state.scheduler
@@ -60,8 +64,15 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
             windows_or_state=(bounded := scheduler.cache.bounded) and bounded.pool.used,
             a_backlog=scheduler.backlog_tokens or scheduler.is_isolating,
             transfers=state.receiver.incoming or worker.loop.tasks,
-            events=any(report.events for report in state._outboxes.values()),
+            reports=state.reports._urgent or state.reports.next_turn_at < math.inf,
         )
+
+
+def _is_stale(view: WorkerView, worker: Node | None) -> bool:
+    if not isinstance(worker, Worker):
+        return True
+    cached = {*map(short_hash, worker.state.scheduler.cache.pool.cached_hashes)}
+    return view.load != worker.state.load() or view.cached != cached
 
 
 def _remaining(node: Node, **things: object) -> Iterator[str]:

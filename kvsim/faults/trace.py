@@ -43,7 +43,10 @@ def trace(world: World, clients: Clients, faults: Faults, write: Callable[[str],
 def _describe(message: object) -> str:
     match message:
         case pb.AttachRequest():
-            return "; ".join(map(_one_line, message.commands))
+            pace = [f"pace {_one_line(message.pace)}"] * message.HasField("pace")
+            return "; ".join([*map(_one_line, message.commands), *pace])
+        case pb.AttachResponse() if not message.HasField("load"):
+            return "; ".join(map(_one_line, message.events))
         case pb.AttachResponse(load=load):
             state = f"{load.running} running, {load.waiting} waiting, {load.kv_blocks_spare} spare"
             state += ", draining" * load.draining + ", isolating" * load.isolating

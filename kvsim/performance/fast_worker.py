@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable
-from copy import copy
 from itertools import accumulate
 from typing import Any
 
@@ -33,9 +32,11 @@ class _SparingState(WorkerState):
         self._unreported: dict[str, int] = {}
         self._sequences: dict[str, Sequence] = {}
 
-    def skip_steps(self, steps: int, seconds: float) -> None:
-        fast_forward(self.scheduler, steps, dict.fromkeys(self.scheduler.running, [0] * steps))
+    def count_decoding(self, seconds: float) -> None:
         self._decode_seconds += seconds
+
+    def skip_steps(self, steps: int) -> None:
+        fast_forward(self.scheduler, steps, dict.fromkeys(self.scheduler.running, [0] * steps))
         for sequence in self.scheduler.running.values():
             self._report_tokens(sequence, sequence.token_ids[-steps:])
 
@@ -54,11 +55,11 @@ class _SparingState(WorkerState):
 
     def _report_bunch(self, sequence: Sequence, count: int) -> None:
         """Its last tokens, which are all zero. Adding each in Python would be half of a long trial's time."""
-        events = self._outboxes[self._router_of[sequence.key]].events
-        super()._report_tokens(sequence, [])
+        events = self.reports.outbox(self._router_of[sequence.key]).events
+        super()._report_tokens(sequence, [0])
         tokens = events[-1].tokens
-        tokens.position -= count
-        tokens.MergeFromString(_ONE_ZERO * count)  # Messages that are joined read as one.
+        tokens.position -= count - 1
+        tokens.MergeFromString(_ONE_ZERO * (count - 1))  # Messages that are joined read as one.
 
     def _report(self, event: pb.Event) -> None:
         if count := self._unreported.pop(event.key, 0):
@@ -83,6 +84,7 @@ class FastForwardWorker(Worker):
         self._step_seconds, self._stride = step_seconds, stride
         self.state.tokens_per_report *= stride
         self._edges: list[float] = []  # When the run began, and when each of its steps ends.
+        self._counted_until = 0.0  # The load has the run's time up to this.
 
     def do(self, action: Action, *args: Any) -> None:
         if self._edges and action != self._report:
@@ -100,19 +102,21 @@ class FastForwardWorker(Worker):
         edges = self._edges = [
             *accumulate((seconds + i * growth for i in range(count)), initial=self.clock.now)
         ]
+        self._counted_until = edges[0]
         self.clock.at(edges[-1], self._end_run, edges)
         if self._stride > 1:
-            self.clock.after(_PULSE_SECONDS, self._pulse, edges, self.clock.now)
+            self.clock.after(_PULSE_SECONDS, self._pulse, edges)
 
-    def _pulse(self, edges: list[float], since: float) -> None:
-        """Repeats its last report with the time that it has decoded since, and touches no sequence."""
+    def _pulse(self, edges: list[float]) -> None:
+        """Counts the time that it has decoded, and touches no sequence."""
         if edges is self._edges:
-            now = edges[bisect_right(edges, self.clock.now) - 1]
-            for router, reported in self._reported.items():
-                load = self._reported[router] = copy(reported)
-                load.decode_seconds += now - since
-                router.send(pb.AttachResponse(load=load))
-            self.clock.after(_PULSE_SECONDS, self._pulse, edges, now)
+            self._count_until(edges[bisect_right(edges, self.clock.now) - 1])
+            self._report_soon()
+            self.clock.after(_PULSE_SECONDS, self._pulse, edges)
+
+    def _count_until(self, time: float) -> None:
+        self.state.count_decoding(time - self._counted_until)
+        self._counted_until = time
 
     def _end_run(self, edges: list[float]) -> None:
         if edges is self._edges:
@@ -123,7 +127,8 @@ class FastForwardWorker(Worker):
         edges, self._edges, state = self._edges, [], self.state
         if ended := bisect_right(edges, self.clock.now) - 1:
             state.scheduler.step_times.observe(self._work(), edges[1] - edges[0])
-            state.skip_steps(ended, edges[ended] - edges[0])
+            state.skip_steps(ended)
+            self._count_until(edges[ended])
         if ended + 1 < len(edges):
             self.in_flight.append((state.plan_step(), edges[ended + 1], edges[ended + 1] - edges[ended]))
             self.clock.at(edges[ended + 1], self.do, self._finish_step)

@@ -17,15 +17,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from kvrelay.errors import AbortedError, KvrelayError, OverloadedError, UnavailableError
+from kvrelay.loads import has_gained_room
 from kvrelay.settings import Placement
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.adaptive import better_home
 from router.dispatch.fleet import Fleet
 from router.dispatch.jobs import MIXED, Assignment, Job, Origin
-from router.dispatch.placement import able_workers, choose_destination, choose_route, destinations_for
+from router.dispatch.pace import Pace, pace_for
+from router.dispatch.placement import choose_destination, choose_route, destinations_for
 from router.dispatch.roles import Roles
 from router.dispatch.waiting import Turns, Waiting
 from router.dispatch.workers import Demand, WorkerView
@@ -34,6 +35,8 @@ from router.dispatch.workers import Demand, WorkerView
 _AGEING_SECONDS = 30
 # From one worker. The next tick sees what they changed.
 _MIGRATIONS_PER_TICK = 4
+# A router counts as short of room for this long after a job found no place, so that its pace does not flap.
+_SHORTAGE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -45,21 +48,40 @@ class Patience:
 
 
 class Dispatcher:
-    """Commands collect in each worker's `outbox`. Call `tick` several times a second."""
+    """Commands collect in each worker's `outbox`. Call `tick` several times a second.
+
+    The work for a report or a job does not grow with the number of workers.
+    """
 
     def __init__(self, placement: Placement, patience: Patience, now: float) -> None:
         self.placement, self.patience, self._now = placement, patience, now
-        self.workers, self._roles, self._ticked_at = Fleet(), Roles(now), now
+        self.workers, self._roles, self._surveyed_at = Fleet(), Roles(now), now
         self.jobs: dict[str, Job] = {}
         self.waiting = Waiting()
         self.totals = Counter[str]()  # Of "failovers", "migrations" and "kv_bytes_moved".
         self._assignments: dict[str, Assignment] = {}
-        # How often each job has found no place since room was last gained.
-        self._misses = Counter[Job]()
+        self._assignments_on: dict[WorkerView, dict[Assignment, None]] = {}
+        self._addressees: dict[WorkerView, None] = {}
+        # Those whose jobs each tick tries to migrate.
+        self._draining: dict[WorkerView, None] = {}
+        self._crowded: dict[WorkerView, None] = {}
+        self._missed: set[Job] = set()  # They have found no place since room was last gained.
+        self._short_until = -math.inf
 
     @property
     def ready_weights(self) -> set[str]:
-        return {worker.info.weights_id for worker in self.workers if not worker.load.draining}
+        return {worker.info.weights_id for worker in self.workers.samples if worker.is_open}
+
+    def is_using(self, worker: WorkerView) -> bool:
+        return bool(self._assignments_on[worker])
+
+    def send(self, worker: WorkerView, command: pb.Command) -> None:
+        self._outbox(worker).commands.append(command)
+
+    def take_addressees(self) -> Iterable[WorkerView]:
+        """The workers whose outboxes have gained something since the last call."""
+        addressees, self._addressees = self._addressees, {}
+        return addressees
 
     def submit(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -80,15 +102,24 @@ class Dispatcher:
             self._fail(job, error)
 
     def add_worker(self, worker: WorkerView) -> None:
+        worker.heard_at = worker.ticked_at = self._now
+        self._assignments_on[worker] = {}
         self.workers.add(worker)
-        self.waiting.rescue(worker)
-        self._misses.clear()
+        self._set_pace(worker)
+        self._on_opened_or_closed(worker)
         self._place_waiting()
+
+    def set_retired(self, worker: WorkerView, is_retired: bool) -> None:
+        """A retired worker gets no new job."""
+        if worker.is_retired != is_retired:
+            worker.is_retired = is_retired
+            self._on_opened_or_closed(worker)
+            self._place_waiting()
 
     def remove_worker(self, worker: WorkerView) -> None:
         self.workers.remove(worker)
-        self._misses.clear()
-        for assignment in reversed(self._assignments_on(worker)):  # So that the oldest is queued first.
+        self._missed.clear()
+        for assignment in [*reversed(self._assignments_on[worker])]:  # So that the oldest is queued first.
             job = assignment.job
             if assignment is job.receiver:
                 self._forget(assignment)
@@ -100,25 +131,28 @@ class Dispatcher:
                     job.count_loss()
                 self.totals["failovers"] += 1
                 self._requeue(job)
+        del self._assignments_on[worker]
+        for workers in (self._addressees, self._draining, self._crowded):
+            workers.pop(worker, None)
         self._place_waiting()
 
     def on_report(self, worker: WorkerView, report: pb.AttachResponse, now: float) -> None:
-        self._now, before = now, worker.load
-        worker.update(report.load)
-        self.totals["kv_bytes_moved"] += max(0, worker.load.kv_bytes_received - before.kv_bytes_received)
-        if self._misses and _has_gained_room(before, worker.load):
-            self._misses.clear()
+        self._now, was_draining, assignments = now, worker.is_draining, self._assignments
+        if report.HasField("load"):
+            self._on_load(worker, report.load)
         if report.HasField("cache"):
             self.workers.note_cache(worker, report.cache)
         for event in report.events:
-            if (assignment := self._assignments.get(event.key)) is None:
+            if (assignment := assignments.get(event.key)) is None:
+                continue
+            # Nearly every event has tokens, and asking for its kind would cost as much as reading them.
+            if token_ids := (tokens := event.tokens).token_ids[:]:
+                self._on_tokens(assignment, token_ids, tokens)
                 continue
             match event.WhichOneof("kind"):
-                case "tokens":
-                    self._on_tokens(assignment, event.tokens)
                 case "accepted":
                     worker.settle(assignment.key)
-                    self._misses.clear()
+                    self._missed.clear()
                 case "admitted":
                     self._on_admitted(assignment, event.admitted.cached_tokens)
                 case "arrived":
@@ -128,7 +162,7 @@ class Dispatcher:
                 case "rejected":
                     self._end(assignment.job)
                     assignment.job.output.reject(event.rejected.reason)
-        if worker.load.draining and not before.draining:
+        if worker.is_draining and not was_draining:
             self._evacuate(worker)
         self._place_waiting()
 
@@ -140,17 +174,56 @@ class Dispatcher:
             self._fail(job, self._why_stranded(job, patience.for_its_turn))
         for job in self._overdue(self.waiting.queued):
             self._fail(job, OverloadedError(f"no worker had room within {patience.for_its_turn:g} s"))
-        elapsed, self._ticked_at = now - self._ticked_at, now
-        for worker in self.workers:
-            if elapsed > 0:
-                worker.tick(elapsed)
-            if worker.load.draining:
-                self._evacuate(worker)
-        if self.placement == "adaptive":
-            self._roles.follow(self.workers, now)
-            self._make_way_for_prompts()
-        self._misses.clear()  # Predictions, targets and caches drift too.
+        # As often as news comes, which is the more seldom the more workers there are.
+        if now - self._surveyed_at >= self._pace.news_seconds:
+            self._surveyed_at = now
+            for worker in self.workers:
+                worker.tick(now)
+            if self.placement == "adaptive":
+                self._roles.follow(self.workers, now)
+        for worker in self._draining:
+            self._evacuate(worker)
+        self._make_way_for_prompts()
+        self._missed.clear()  # Predictions, targets and caches drift too.
         self._place_waiting()
+
+    @property
+    def _is_short_of_room(self) -> bool:
+        return self._now < self._short_until
+
+    @property
+    def _pace(self) -> Pace:
+        return pace_for(len(self.workers), self._is_short_of_room)
+
+    def _set_pace(self, worker: WorkerView) -> None:
+        """A worker is asked only when it next matters, so that a new pace costs no message to all."""
+        if worker.pace != (pace := self._pace):
+            worker.pace, asked = pace, self._outbox(worker).pace
+            asked.news_seconds, asked.room_seconds = pace
+
+    def _on_load(self, worker: WorkerView, load: pb.WorkerLoad) -> None:
+        before, worker.heard_at = worker.load, self._now
+        worker.update(load)
+        self.totals["kv_bytes_moved"] += max(0, load.kv_bytes_received - before.kv_bytes_received)
+        if worker.is_draining != before.draining:
+            self._on_opened_or_closed(worker)
+        elif has_gained_room(before, load):
+            self._on_room(worker)
+        if self.placement == "adaptive" and _is_crowded(worker):
+            self._crowded[worker] = None
+        self._set_pace(worker)
+
+    def _on_opened_or_closed(self, worker: WorkerView) -> None:
+        """Closing counts as room, since jobs that preferred it may now go elsewhere."""
+        self.workers.regroup(worker)
+        if worker.is_draining:
+            self._draining[worker] = None
+        self.waiting.rescue(worker)
+        self._on_room(worker)
+
+    def _on_room(self, worker: WorkerView) -> None:
+        self.workers.note_room(worker)
+        self._missed.clear()
 
     def _overdue(self, jobs: Iterable[Job]) -> list[Job]:
         """A job that has begun is owed its end, however long ago it came."""
@@ -159,6 +232,8 @@ class Dispatcher:
 
     def _place_waiting(self) -> None:
         interactive, batch = self.waiting.interactive, self.waiting.batch
+        if not (interactive or batch):
+            return
         self._place_from(batch, submitted_by=self._now - _AGEING_SECONDS)
         self._place_from(interactive)
         if not interactive.first or self.workers.has_throughput_pool:
@@ -166,30 +241,40 @@ class Dispatcher:
 
     def _place_from(self, turns: Turns, submitted_by: float = math.inf) -> None:
         while (job := turns.first) and job.submitted_at <= submitted_by:
-            if job in self._misses and self._misses[job] >= self.workers.shortlists_to_see_all:
+            if job in self._missed:
                 return
             if not (able := self._able(job)):
                 self.waiting.strand(job, self._now)
                 continue
             if (route := choose_route(self.placement, job, able)) is None:
-                self._misses[job] += 1
+                self._on_miss(job, able)
                 return
             turns.place(job)
             owner = job.owner = self._assign(job, route.worker, route.demand)
             if route.receiver:
                 owner.hands_off, job.receiver = True, self._assign(job, *route.receiver)
-            submit = pb.Command.Submit(sequence=job.sequence, hand_off=owner.hands_off, alone=owner.isolated)
-            _send(owner, submit=submit)
+            submit = self._command(owner).submit
+            submit.hand_off, submit.alone = owner.hands_off, owner.isolated
+            submit.sequence.CopyFrom(job.sequence)
+
+    def _on_miss(self, job: Job, tried: list[WorkerView]) -> None:
+        self._missed.add(job)
+        self._short_until = self._now + _SHORTAGE_SECONDS
+        self.workers.note_miss(job, tried)
+        pace = self._pace
+        for worker in tried:
+            if worker.pace is not pace:
+                self._set_pace(worker)
 
     def _evacuate(self, worker: WorkerView) -> None:
         """What cannot migrate yet stays, and is tried again at the next tick."""
-        for assignment in reversed(self._assignments_on(worker)):
+        for assignment in [*reversed(self._assignments_on[worker])]:
             job = assignment.job
             if assignment is not job.owner:
                 continue
             if not (able := self._able(job)):
                 # The request's other choices could not join it here, so it starts afresh while it can.
-                if job.weights and not job.weights.is_final and any(map(job.fits, self.workers)):
+                if job.weights and not job.weights.is_final and any(map(job.fits, self.workers.samples)):
                     self._requeue(job)
             elif not assignment.admitted:
                 self._requeue(job)
@@ -199,64 +284,57 @@ class Dispatcher:
 
     def _make_way_for_prompts(self) -> None:
         """A prefill worker decodes while it is idle, and gives those streams up when it no longer is."""
-        crowded = (one for one in self.workers if one.role == "prefill" and one.streams)
-        crowded = (one for one in crowded if one.prompt_tokens >= one.info.max_step_tokens)
-        tries = dict.fromkeys(crowded, _MIGRATIONS_PER_TICK)
-        for owner in list(self._assignments.values()) if tries else ():
-            job = owner.job
-            if tries.get(owner.worker) and owner.has_tokens and owner.can_migrate and not job.sequence.batch:
-                tries[owner.worker] -= 1
-                decoders = (one for one in self.workers.shortlist(job) if one.role == "decode")
-                destinations = destinations_for(owner, able_workers(job, decoders))
-                self._migrate(owner, better_home(job, owner.worker, destinations))
+        self._crowded = dict.fromkeys(filter(_is_crowded, self._crowded))
+        for worker in self._crowded:
+            owners = (one for one in self._assignments_on[worker] if one.has_tokens and one.can_migrate)
+            for owner in [one for one in owners if not one.job.is_batch][:_MIGRATIONS_PER_TICK]:
+                decoders = self.workers.shortlist(owner.job, role="decode")
+                self._migrate(owner, better_home(owner.job, worker, destinations_for(owner, decoders)))
 
     def _migrate(self, owner: Assignment, destination: WorkerView | None) -> None:
         if destination:
             owner.job.receiver = self._assign(owner.job, destination, owner.job.demand(prompt=False))
-            _send(owner, offer=pb.Command.Offer())
+            self._command(owner).offer.SetInParent()
 
     def _able(self, job: Job) -> list[WorkerView]:
-        """Only a job that the shortlist does not suit costs a look at every worker."""
-        able = able_workers(job, self.workers.shortlist(job))
-        is_alike = able and (not job.origin or job.origin.numerics_id in (MIXED, able[0].info.numerics_id))
-        is_own_pool = able and able[0].is_for_batch == (
-            job.sequence.batch and self.workers.has_throughput_pool
-        )
-        return able if is_alike and is_own_pool else able_workers(job, self.workers)
+        return self.workers.shortlist(job, seeks_room=self._is_short_of_room)
 
     def _on_admitted(self, owner: Assignment, cached_tokens: int) -> None:
         job, owner.admitted = owner.job, True
         job.output.admitted(cached_tokens)
         if owner.isolated:  # From here on, the worker's loss is this job's doing.
-            _send(owner, resume=pb.Command.Resume())
+            self._command(owner).resume.SetInParent()
         elif (receiver := job.receiver) and not receiver.told:
             receiver.admitted, receiver.told = True, job.length
-            order = pb.Command.Receive(
-                sequence=job.sequence,
-                source_address=owner.worker.address,
-                source_rank_addresses=owner.worker.info.rank_addresses,
-                source_key=owner.key,
-            )
-            _send(receiver, receive=order)
+            order = self._command(receiver).receive
+            order.sequence.CopyFrom(job.sequence)
+            order.source_address, order.source_key = owner.worker.address, owner.key
+            order.source_rank_addresses.extend(owner.worker.info.rank_addresses)
 
-    def _on_tokens(self, assignment: Assignment, tokens: pb.Event.Tokens) -> None:
-        job, token_ids = assignment.job, tokens.token_ids[:]
-        known = job.sequence.token_ids
+    def _on_tokens(self, assignment: Assignment, token_ids: list[int], tokens: pb.Event.Tokens) -> None:
+        job = assignment.job
+        known = job.token_ids
         if assignment is not job.owner or tokens.position != len(known):
-            self._fail(job, KvrelayError(f"worker {assignment.worker.info.id} sent a token out of turn"))
+            self._fail(job, KvrelayError(f"worker {assignment.worker.id} sent a token out of turn"))
             return
-        known.extend(token_ids)
-        self.waiting.turns_of(job).charge(job, len(token_ids))
+        if (count := len(token_ids)) == 1:  # Several times faster than `extend`.
+            known.append(token_ids[0])
+        else:
+            known.extend(token_ids)
+        assignment.served[job.tenant] += count
         if not assignment.has_tokens:
             self._on_first_tokens(assignment)
         if job.output.push(token_ids, tokens):
             self._end(job)
-        elif tokens.paused and (receiver := job.receiver) and receiver.told:
-            _send(receiver, resume=pb.Command.Resume(token_ids=known[receiver.told :]))
+        elif not tokens.paused:
+            if assignment.isolated and not job.is_suspect:
+                self._requeue(job)
+        elif (receiver := job.receiver) and receiver.told:
+            self._command(receiver).resume.CopyFrom(pb.Command.Resume(token_ids=known[receiver.told :]))
             job.source, job.owner, job.receiver, receiver.told = assignment, receiver, None, len(known)
             receiver.resumed_at = self._now
             self._release_source_if_copied(job)
-        elif tokens.paused or (assignment.isolated and not job.is_suspect):
+        else:
             self._requeue(job)
 
     def _on_first_tokens(self, assignment: Assignment) -> None:
@@ -276,7 +354,7 @@ class Dispatcher:
         if assignment is job.receiver and job.owner and not job.owner.hands_off:
             job.owner.hands_off = True
             self.totals["migrations"] += 1
-            _send(job.owner, pause=pb.Command.Pause())
+            self._command(job.owner).pause.SetInParent()
         self._release_source_if_copied(job)
 
     def _on_dropped(self, assignment: Assignment, dropped: pb.Event.Dropped) -> None:
@@ -316,17 +394,15 @@ class Dispatcher:
         self.waiting.remove(job)
         del self.jobs[job.id]
 
-    def _assignments_on(self, worker: WorkerView) -> list[Assignment]:
-        return [assignment for assignment in self._assignments.values() if assignment.worker is worker]
-
     def _assign(self, job: Job, worker: WorkerView, demand: Demand) -> Assignment:
         job.epoch += 1
         key = f"{job.id}/{job.epoch}"
         worker.promise(key, demand)
         if weights := job.weights:
             weights.id, weights.assignments = weights.id or worker.info.weights_id, weights.assignments + 1
-        self._assignments[key] = Assignment(key, job, worker, demand.isolated)
-        return self._assignments[key]
+        assignment = Assignment(key, job, worker, self.waiting.turns_of(job).served, demand.isolated)
+        self._assignments[key], self._assignments_on[worker][assignment] = assignment, None
+        return assignment
 
     def _release_all(self, job: Job) -> None:
         for assignment in (job.owner, job.receiver, job.source):
@@ -334,13 +410,16 @@ class Dispatcher:
                 self._release(assignment)
 
     def _release(self, assignment: Assignment) -> None:
-        _send(assignment, release=pb.Command.Release())
+        self._command(assignment).release.SetInParent()
         self._forget(assignment)
 
     def _forget(self, assignment: Assignment) -> None:
-        del self._assignments[assignment.key]
-        assignment.worker.settle(assignment.key)
-        self._misses.clear()
+        worker = assignment.worker
+        del self._assignments[assignment.key], self._assignments_on[worker][assignment]
+        if assignment.key in worker.promised:
+            worker.settle(assignment.key)
+            self.workers.note_room(worker)
+        self._missed.clear()
         job = assignment.job
         job.owner, job.receiver, job.source = (
             None if other is assignment else other for other in (job.owner, job.receiver, job.source)
@@ -349,23 +428,21 @@ class Dispatcher:
             weights.assignments -= 1
             if not (weights.assignments or weights.is_final):
                 weights.id = None
-                for worker in self.workers:
-                    self.waiting.rescue(worker)
+                for sample in self.workers.samples:
+                    self.waiting.rescue(sample)
+
+    def _command(self, assignment: Assignment) -> pb.Command:
+        """To fill in. A command that is built elsewhere costs a copy of its tokens."""
+        return self._outbox(assignment.worker).commands.add(key=assignment.key)
+
+    def _outbox(self, worker: WorkerView) -> pb.AttachRequest:
+        self._addressees[worker] = None
+        return worker.outbox
 
 
-def _has_gained_room(old: pb.WorkerLoad, new: pb.WorkerLoad) -> bool:
-    """A worker that begins to drain counts, since jobs that preferred it may now go elsewhere."""
+def _is_crowded(worker: WorkerView) -> bool:
     return (
-        new.running + new.waiting < old.running + old.waiting
-        or new.waiting < old.waiting
-        or new.kv_blocks_spare > old.kv_blocks_spare
-        or new.backlog_tokens < old.backlog_tokens
-        or new.streams < old.streams
-        or new.batch_sequences != old.batch_sequences
-        or new.isolating < old.isolating
-        or new.draining > old.draining
+        worker.role == "prefill"
+        and worker.streams > 0
+        and worker.prompt_tokens >= worker.info.max_step_tokens
     )
-
-
-def _send(assignment: Assignment, **kind: Any) -> None:
-    assignment.worker.outbox.append(pb.Command(key=assignment.key, **kind))

@@ -1,74 +1,148 @@
 """A router's workers, kept so that a placement looks at only a few of them. No I/O."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import math
+import statistics
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.jobs import Job
+from router.dispatch.placement import able_workers
+from router.dispatch.prefix import landmarks_among, leading_among
 from router.dispatch.workers import WorkerView
 
 # Of each role. The best of this many is close to the best of all.
 _WORKERS_TO_COMPARE = 12
-_HOLDERS_TO_REMEMBER = 4
+_FREED_TO_COMPARE = _HOLDERS_TO_REMEMBER = 4
+
+
+@dataclass(eq=False)
+class _Kind:
+    """Workers that can run the same jobs."""
+
+    traits: tuple[object, ...]
+    workers: deque[WorkerView] = field(default_factory=deque)
+    # Those that have had room since a job last found none there, the latest first.
+    freed: OrderedDict[WorkerView, None] = field(default_factory=OrderedDict)
+
+    def next_in_turn(self, count: int) -> Iterable[WorkerView]:
+        self.workers.rotate(-count)
+        return islice(self.workers, count)
+
+
+def _traits(worker: WorkerView) -> tuple[object, ...]:
+    info = worker.info
+    limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision, info.block_size
+    return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits
 
 
 class Fleet:
     def __init__(self) -> None:
-        self._by_role: dict[str, list[WorkerView]] = defaultdict(list)
-        self._all: dict[WorkerView, None] = {}
-        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each block.
-        self._turn = 0
-        self.block_sizes: set[int] = set()
+        self._kinds: dict[tuple[object, ...], _Kind] = {}
+        self._kind_of: dict[WorkerView, _Kind] = {}
+        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each landmark.
+        self.by_id: dict[str, WorkerView] = {}
+        self._sum_up()
 
     def __iter__(self) -> Iterator[WorkerView]:
-        return iter(self._all)
+        return iter(self._kind_of)
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._kind_of)
 
     @property
-    def has_throughput_pool(self) -> bool:
-        return any(not worker.load.draining for worker in self._by_role.get("throughput", ()))
-
-    @property
-    def shortlists_to_see_all(self) -> int:
-        return -(-max(map(len, self._by_role.values()), default=0) // _WORKERS_TO_COMPARE) or 1
+    def lone_step_seconds(self) -> float:
+        """The median, which in a large fleet is that of a sample."""
+        share = min(1, 2 * _WORKERS_TO_COMPARE / max(1, len(self)))
+        groups = (islice(one.workers, math.ceil(share * len(one.workers))) for one in self._kinds.values())
+        return statistics.median([worker.lone_step_seconds for group in groups for worker in group] or [0])
 
     def add(self, worker: WorkerView) -> None:
-        self._all[worker] = None
-        self._by_role[worker.role].append(worker)
-        self.block_sizes = self.block_sizes | {worker.info.block_size}
+        self.by_id[worker.id] = worker
+        self._join_kind(worker)
 
     def remove(self, worker: WorkerView) -> None:
         self.note_cache(worker, pb.CacheNews(evicted=worker.cached))
-        del self._all[worker]
-        self._by_role[worker.role].remove(worker)
-        self.block_sizes = {other.info.block_size for other in self._all}
+        self._leave_kind(worker)
+        del self._kind_of[worker], self.by_id[worker.id]
+        self._sum_up()
+
+    def regroup(self, worker: WorkerView) -> None:
+        """Call when it has opened or closed."""
+        if self._kind_of[worker].traits != _traits(worker):
+            self._leave_kind(worker)
+            self._join_kind(worker)
 
     def set_role(self, worker: WorkerView, role: str) -> None:
-        self._by_role[worker.role].remove(worker)
-        self._by_role[role].append(worker)
         worker.role = role
+        self.regroup(worker)
 
-    def note_cache(self, worker: WorkerView, events: pb.CacheNews) -> None:
-        holders = self._holders
-        worker.cached.difference_update(events.evicted)
-        worker.cached.update(events.stored)
-        for hashed in events.evicted:
-            if others := tuple(one for one in holders.pop(hashed, ()) if one is not worker):
-                holders[hashed] = others
-        for hashed in events.stored:
+    def note_cache(self, worker: WorkerView, news: pb.CacheNews) -> None:
+        holders, stored, evicted = self._holders, news.stored[:], news.evicted[:]
+        worker.cached.difference_update(evicted)
+        worker.cached.update(stored)
+        for hashed in landmarks_among(evicted, worker.block_size):
+            if (known := holders.pop(hashed, None)) and known != (worker,):
+                holders[hashed] = tuple(one for one in known if one is not worker)
+        for hashed in landmarks_among(stored, worker.block_size):
             holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
 
-    def shortlist(self, job: Job) -> list[WorkerView]:
-        """All of a small fleet. Of a large one, the next few in turn, and those with the longest prefix."""
-        self._turn += _WORKERS_TO_COMPARE
+    def note_room(self, worker: WorkerView) -> None:
+        if kind := self._kind_of.get(worker):
+            kind.freed[worker] = None
+            kind.freed.move_to_end(worker, last=False)
+
+    def note_miss(self, job: Job, tried: Iterable[WorkerView]) -> None:
+        """One that has room may only have lacked a partner for the other phase, so it goes to the back."""
+        demand = job.demand(prompt=False)
+        for worker in tried:
+            if worker in (freed := self._kind_of[worker].freed):
+                freed.move_to_end(worker) if worker.has_room(demand) else freed.pop(worker)
+
+    def shortlist(self, job: Job, *, seeks_room: bool = False, role: str | None = None) -> list[WorkerView]:
+        """Of those that are best able to run it: all, if they are few.
+
+        Otherwise the next few of each role in turn, those with the longest prefix, and if it `seeks_room`,
+        those that were last freed. It is empty only if no worker can run the job.
+        """
+        able = able_workers(job, (one for one in self.samples if role in (None, one.role)))
+        kinds, sizes = {self._kind_of[one]: one.role for one in able}, dict[str, int]()
+        for kind, its_role in kinds.items():
+            sizes[its_role] = sizes.get(its_role, 0) + len(kind.workers)
         chosen: list[WorkerView] = []
-        for group in self._by_role.values():
-            start = self._turn % len(group) if len(group) > _WORKERS_TO_COMPARE else 0
-            few = group[start : start + _WORKERS_TO_COMPARE]
-            chosen += few + group[: min(start, _WORKERS_TO_COMPARE - len(few))]
-        for size in self.block_sizes if len(chosen) < len(self._all) else ():
-            if count := job.prefix.blocks_among(self._holders, size):
-                chosen += self._holders[job.prefix.hashes(size)[count - 1]]
+        for kind, its_role in kinds.items():
+            if sizes[its_role] <= _WORKERS_TO_COMPARE:
+                chosen += kind.workers
+                continue
+            share = len(kind.workers) / sizes[its_role]
+            chosen += kind.next_in_turn(math.ceil(share * _WORKERS_TO_COMPARE))
+            if seeks_room:
+                chosen += islice(kind.freed, math.ceil(share * _FREED_TO_COMPARE))
+        if max(sizes.values(), default=0) <= _WORKERS_TO_COMPARE:
+            return chosen
+        for size in self.block_sizes:
+            if count := leading_among(landmarks := job.prefix.landmarks(size), self._holders):
+                chosen += (one for one in self._holders[landmarks[count - 1]] if self._kind_of[one] in kinds)
         return list(dict.fromkeys(chosen))
+
+    def _join_kind(self, worker: WorkerView) -> None:
+        traits = _traits(worker)
+        kind = self._kind_of[worker] = self._kinds.setdefault(traits, _Kind(traits))
+        kind.workers.append(worker)
+        self._sum_up()
+
+    def _leave_kind(self, worker: WorkerView) -> None:
+        kind = self._kind_of[worker]
+        kind.workers.remove(worker)
+        kind.freed.pop(worker, None)
+        if not kind.workers:
+            del self._kinds[kind.traits]
+
+    def _sum_up(self) -> None:
+        # One of each kind. What holds for these, of the ids and limits, holds for all.
+        self.samples = [kind.workers[0] for kind in self._kinds.values()]
+        self.open_count = sum(len(kind.workers) for kind in self._kinds.values() if kind.workers[0].is_open)
+        self.block_sizes = {worker.block_size for worker in self.samples}
+        self.has_throughput_pool = any(worker.is_for_batch and worker.is_open for worker in self.samples)

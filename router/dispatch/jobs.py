@@ -1,5 +1,6 @@
 """What the dispatcher knows of each completion, and of its assignments to workers."""
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -59,6 +60,7 @@ class Assignment:
     key: str
     job: "Job"
     worker: WorkerView
+    served: dict[str, int]  # By tenant, the tokens that count against its turns at the job's priority.
     isolated: bool = False
     admitted: bool = False
     hands_off: bool = False  # It will pause after a token.
@@ -98,8 +100,14 @@ class Job:
     _losses: int = 0
     _length_at_loss: int = 0
     _sampling_revision: int = field(init=False)  # The oldest that has all the fields that it uses.
+    # Of `sequence`. Reading a message's field costs several times as much.
+    token_ids: MutableSequence[int] = field(init=False)
+    is_batch: bool = field(init=False)
+    max_length: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.token_ids, self.is_batch = self.sequence.token_ids, self.sequence.batch
+        self.max_length = self.sequence.prompt_length + self.sequence.sampling.max_tokens
         sampling = self.sequence.sampling
         has_lists = sampling.allowed_token_ids or sampling.bad_words or sampling.logprob_token_ids
         is_newer = has_lists or sampling.HasField("prompt_logprobs")
@@ -107,11 +115,7 @@ class Job:
 
     @property
     def length(self) -> int:
-        return len(self.sequence.token_ids)
-
-    @property
-    def max_length(self) -> int:
-        return self.sequence.prompt_length + self.sequence.sampling.max_tokens
+        return len(self.token_ids)
 
     @property
     def weights_id(self) -> str | None:
@@ -134,15 +138,11 @@ class Job:
         """On a worker that does these phases."""
         length = self.length
         return Demand(
-            length,
-            self.max_length if reply else length,
-            (length - cached) * prompt,
-            False,
-            self.sequence.batch,
+            length, self.max_length if reply else length, (length - cached) * prompt, False, self.is_batch
         )
 
     def cached_on(self, worker: WorkerView) -> int:
-        size = worker.info.block_size
+        size = worker.block_size
         return 0 if self.sequence.score_prompt else self.prefix.blocks_among(worker.cached, size) * size
 
     def count_loss(self) -> None:
@@ -155,7 +155,7 @@ class Job:
         """Whatever its weights."""
         info = worker.info
         return (
-            not worker.load.draining
+            worker.is_open
             and self.max_length <= info.max_sequence_tokens
             and self.vocab_size <= info.vocab_size
             and (not self._sampling_revision or self._sampling_revision <= info.sampling_revision)

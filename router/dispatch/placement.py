@@ -13,7 +13,7 @@ def able_workers(job: Job, workers: Iterable[WorkerView]) -> list[WorkerView]:
     able = [worker for worker in workers if job.can_run_on(worker)]
     if origin := job.origin:
         able = [worker for worker in able if worker.info.numerics_id == origin.numerics_id] or able
-    is_batch = job.sequence.batch
+    is_batch = job.is_batch
     return [worker for worker in able if worker.is_for_batch == is_batch] or able
 
 
@@ -22,21 +22,25 @@ def choose_route(placement: Placement, job: Job, able: Collection[WorkerView]) -
     if job.is_suspect:
         free = [w for w in able if not w.is_reserved and w.load.waiting < w.info.max_sequences]
         return Route(min(free, key=_busyness), job.demand()._replace(isolated=True)) if free else None
-    if placement == "adaptive" and not job.sequence.batch:
+    if placement == "adaptive" and not job.is_batch:
         return choose_adaptively(job, able)
     prefill_pool = [worker for worker in able if worker.role == "prefill"] if placement == "strict" else []
-    cached = {worker: job.cached_on(worker) for worker in prefill_pool or able}
-    hungry = [w for w in cached if w.wants(job.length - cached[w], batch=job.sequence.batch)]
+    cached = {worker: job.cached_on(worker) for worker in prefill_pool or able if not worker.is_full}
+    hungry = [w for w in cached if w.wants(job.length - cached[w], batch=job.is_batch)]
+    decoders = (
+        [peer for peer in able if peer.role == "decode"] if prefill_pool and job.may_disaggregate else []
+    )
+    decode, length = job.demand(prompt=False), job.length
+    roomy = [peer for peer in decoders if peer.has_room(decode)] if hungry else []
     # A prefix matters only if it is most of the prompt, or one system prompt would draw all requests.
-    for worker in sorted(hungry, key=lambda w: (2 * cached[w] <= job.length, _busyness(w))):
-        peers = [peer for peer in able if peer.role == "decode" and peer.info.kv_id == worker.info.kv_id]
-        if not (prefill_pool and job.may_disaggregate and peers):
+    for worker in sorted(hungry, key=lambda w: (2 * cached[w] <= length, _busyness(w))):
+        if not any(peer.kv_id == worker.kv_id for peer in decoders):
             if worker.has_room(both := job.demand(cached=cached[worker])):
                 return Route(worker, both)
-        elif worker.has_room(prefill := job.demand(reply=False, cached=cached[worker])):
-            decode = job.demand(prompt=False)
-            if roomy := [peer for peer in peers if peer.has_room(decode)]:
-                return Route(worker, prefill, (min(roomy, key=_busyness), decode))
+        elif (peers := [peer for peer in roomy if peer.kv_id == worker.kv_id]) and worker.has_room(
+            prefill := job.demand(reply=False, cached=cached[worker])
+        ):
+            return Route(worker, prefill, (min(peers, key=_busyness), decode))
     return None
 
 
@@ -47,7 +51,7 @@ def destinations_for(owner: Assignment, able: Iterable[WorkerView]) -> list[Work
         peer
         for peer in able
         if peer is not owner.worker
-        and peer.info.kv_id == owner.worker.info.kv_id
+        and peer.kv_id == owner.worker.kv_id
         and owner.failed_destinations.count(peer.info.id) < TRANSFERS_TO_TRY
         and peer.has_room(demand)
     ]

@@ -1,15 +1,19 @@
 """A prompt's blocks, under the hashes by which workers report their caches."""
 
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from kvrelay.blocks import block_hashes, root_hash, short_hash
+
+_TOKENS_PER_LANDMARK = 64
 
 
 class Prefix:
     def __init__(self, token_ids: Sequence[int], cache_salt: str) -> None:
         self._token_ids, self._salt = token_ids, cache_salt
         self._hashes: dict[int, list[int]] = {}
+        self._landmarks: dict[int, list[int]] = {}
+        self._last_count = 1
 
     def hashes(self, block_size: int) -> list[int]:
         """The last token is always computed, for its logits."""
@@ -18,8 +22,27 @@ class Prefix:
             self._hashes[block_size] = [*map(short_hash, whole)]
         return self._hashes[block_size]
 
+    def landmarks(self, block_size: int) -> list[int]:
+        if block_size not in self._landmarks:
+            self._landmarks[block_size] = landmarks_among(self.hashes(block_size), block_size)
+        return self._landmarks[block_size]
+
     def blocks_among(self, cached: Container[int], block_size: int) -> int:
-        """It can bisect, since a cache loses a prefix's later blocks first."""
-        if not (hashes := self.hashes(block_size)) or hashes[0] not in cached:
+        hashes, count = self._hashes.get(block_size) or self.hashes(block_size), self._last_count
+        if not hashes or hashes[0] not in cached:
             return 0
-        return bisect_left(hashes, True, key=lambda hashed: hashed not in cached)
+        # Most workers have the same part, such as a system prompt.
+        if not (count < len(hashes) and hashes[count - 1] in cached and hashes[count] not in cached):
+            count = self._last_count = leading_among(hashes, cached) or 1
+        return count
+
+
+def leading_among(hashes: Sequence[int], cached: Container[int]) -> int:
+    """It can bisect, since a cache loses a prefix's later blocks first."""
+    return bisect_left(hashes, True, key=lambda hashed: hashed not in cached)
+
+
+def landmarks_among(hashes: Iterable[int], block_size: int) -> list[int]:
+    """A sample that workers and prompts agree on. An index of it finds nearly every long prefix."""
+    stride = max(1, _TOKENS_PER_LANDMARK // block_size)
+    return [hashed for hashed in hashes if not hashed % stride]

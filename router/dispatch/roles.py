@@ -17,8 +17,8 @@ class Roles:
 
     def follow(self, fleet: Fleet, now: float) -> None:
         """Each role keeps a worker."""
-        prefillers = [one for one in fleet if one.role == "prefill" and not one.load.draining]
-        decoders = [one for one in fleet if one.role == "decode" and not one.load.draining]
+        prefillers = [one for one in fleet if one.role == "prefill" and one.is_open]
+        decoders = [one for one in fleet if one.role == "decode" and one.is_open]
         both = prefillers + decoders
         prompts, streams = sum(one.prompt_share for one in both), sum(one.decode_share for one in both)
         direction = 0

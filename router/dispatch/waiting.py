@@ -1,6 +1,6 @@
 """The jobs that no worker has, and whose turn is next. No I/O."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from kvrelay.priority_queue import PriorityQueue
@@ -17,7 +17,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._queues: dict[str, PriorityQueue[Job]] = {}  # Of the tenants that are waiting.
-        self._served, self._placed = Counter[str](), Counter[str]()
+        self.served, self._placed = defaultdict[str, int](int), defaultdict[str, int](int)
         self._level = 0  # What the last tenant to have a turn had been served.
         self._first_order = 0
 
@@ -27,14 +27,17 @@ class Turns:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
     @property
     def first(self) -> Job | None:
-        return self._queues[min(self._queues, key=self._served.__getitem__)].first if self._queues else None
+        return self._queues[min(self._queues, key=self.served.__getitem__)].first if self._queues else None
 
     def add(self, job: Job, *, ahead: bool = False) -> None:
         if job.tenant not in self._queues:  # Time away earns no credit.
             self._queues[job.tenant] = PriorityQueue()
-            self._served[job.tenant] = max(self._served[job.tenant], self._level)
+            self.served[job.tenant] = max(self.served[job.tenant], self._level)
         self._first_order -= ahead
         order = self._first_order if ahead else self._placed[job.tenant] + job.length
         self._queues[job.tenant].add(job.id, job, order)
@@ -45,12 +48,9 @@ class Turns:
 
     def place(self, job: Job) -> None:
         self.remove(job)
-        self._level = self._served[job.tenant]
+        self._level = self.served[job.tenant]
         self._placed[job.tenant] += job.length
-        self.charge(job, job.length)
-
-    def charge(self, job: Job, tokens: int) -> None:
-        self._served[job.tenant] += tokens
+        self.served[job.tenant] += job.length
 
 
 class Waiting:
@@ -73,7 +73,7 @@ class Waiting:
         return [job for job, _ in self._stranded.values()]
 
     def turns_of(self, job: Job) -> Turns:
-        return self.batch if job.sequence.batch else self.interactive
+        return self.batch if job.is_batch else self.interactive
 
     def add(self, job: Job) -> None:
         if job.follows:

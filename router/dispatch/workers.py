@@ -1,4 +1,4 @@
-"""What a router knows of a worker: its last report, and what has been sent to it since."""
+"""What a router knows of a worker: its last news, and what has been sent to it since."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,12 +7,18 @@ from typing import NamedTuple
 from kvrelay.blocks import blocks_to_admit
 from kvrelay.step_time import StepCost
 from kvrelay.v1 import inference_pb2, worker_pb2
+from router.dispatch.pace import Pace
 
 # Of a worker's sequences and blocks, and of the queue. The rest is kept for interactive requests.
 BATCH_SHARE = 0.75
 _RECENT_SECONDS = 3
 # A link that was slow once is tried again some day.
 _LINK_MEMORY_SECONDS = 120
+_NEARLY_FULL = 0.9
+_STATUS_OF_INFO, _STATUS_OF_LOAD = (
+    set(kind.DESCRIPTOR.fields_by_name) & set(inference_pb2.WorkerStatus.DESCRIPTOR.fields_by_name)
+    for kind in (worker_pb2.WorkerInfo, worker_pb2.WorkerLoad)
+)
 
 
 class Demand(NamedTuple):
@@ -52,7 +58,9 @@ class WorkerView:
     load: worker_pb2.WorkerLoad
     # Placements that `load` does not count yet, by key.
     promised: dict[str, Demand] = field(default_factory=dict)
-    outbox: list[worker_pb2.Command] = field(default_factory=list)
+    outbox: worker_pb2.AttachRequest = field(default_factory=worker_pb2.AttachRequest)
+    pace: Pace = field(default_factory=Pace)  # The last that it was asked for.
+    is_retired: bool = False  # It has left this router's share, and only finishes what it has.
     cached: set[int] = field(default_factory=set)  # The short hashes of the blocks in its prefix cache.
     # By source, how long a transfer paused its sequence, for each token of it.
     link_lag: dict[str, float] = field(default_factory=dict)
@@ -64,14 +72,34 @@ class WorkerView:
     def __post_init__(self) -> None:
         self.role = self.info.role  # Adaptive placement may change it.
         self.is_for_batch = self.role == "throughput"
+        # Placement reads these many times, and a message's fields are slow to read.
+        info = self.info
+        self.id, self.kv_id, self.block_size = info.id, info.kv_id, info.block_size
+        self._max_sequences, self._blocks_total = info.max_sequences, info.kv_blocks_total
         self._load_at_tick = self.load
+        self.heard_at = self.ticked_at = 0.0
         self.update(self.load)
 
     def update(self, load: worker_pb2.WorkerLoad) -> None:
         self.load, self.cost = load, StepCost(*load.step_cost[: len(StepCost._fields)])
+        self.is_draining = load.draining
+        self._add_up()
 
-    def tick(self, elapsed: float) -> None:
-        load, before, self._load_at_tick = self.load, self._load_at_tick, self.load
+    def take_outbox(self) -> worker_pb2.AttachRequest:
+        request, self.outbox = self.outbox, worker_pb2.AttachRequest()
+        return request
+
+    def tick(self, now: float) -> None:
+        # Silence means that nothing has happened, but only once news would have been due.
+        known_until = max(self.heard_at, now - self.pace.news_seconds)
+        if (elapsed := known_until - self.ticked_at) <= 0:
+            return
+        load, before, self._load_at_tick, self.ticked_at = (
+            self.load,
+            self._load_at_tick,
+            self.load,
+            known_until,
+        )
         weight = 1 - math.exp(-elapsed / _RECENT_SECONDS)
         prompts, streams = (
             load.prompt_seconds - before.prompt_seconds,
@@ -89,28 +117,17 @@ class WorkerView:
     def promise(self, key: str, demand: Demand) -> None:
         self.promised[key] = demand
         self._count(demand, +1)
+        self._add_up()
 
     def settle(self, key: str) -> None:
         if demand := self.promised.pop(key, None):
             self._count(demand, -1)
+            self._add_up()
 
     @property
-    def sequences(self) -> int:
-        return self.load.running + self.load.waiting + len(self.promised)
-
-    @property
-    def streams(self) -> int:
-        """Interactive sequences that decode here, or will."""
-        return self.load.streams + self._promised.streams
-
-    @property
-    def prompt_tokens(self) -> int:
-        """Those of interactive sequences, that no step has taken up."""
-        return self.load.backlog_tokens - self.load.batch_backlog_tokens + self._promised.prompt_tokens
-
-    @property
-    def prompt_seconds(self) -> float:
-        return self.prompt_tokens * self.cost.token
+    def is_open(self) -> bool:
+        """To new jobs."""
+        return not (self.is_draining or self.is_retired)
 
     @property
     def lone_step_seconds(self) -> float:
@@ -123,17 +140,12 @@ class WorkerView:
         return load.prompt_tokens_cached / max(1, load.prompt_tokens_cached + load.prompt_tokens_computed)
 
     @property
-    def is_reserved(self) -> bool:
-        """For a sequence that must run alone."""
-        return self.load.isolating or self._promised.isolated > 0
-
-    def decode_seconds(self, more_streams: int = 0, more_tokens: int = 0) -> float:
-        tokens = self.load.stream_tokens + self._promised.stream_tokens + more_tokens
-        return self.cost.decode_step(self.streams + more_streams, tokens)
+    def is_cache_full(self) -> bool:
+        return len(self.cached) + self.load.kv_blocks_used >= self._blocks_total * _NEARLY_FULL
 
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
         """A worker takes shorter prompts first."""
-        return min(self.prompt_tokens, prompt_tokens * (self.load.prompts + self._promised.prompts))
+        return min(self.prompt_tokens, prompt_tokens * self._prompts)
 
     def wants(self, prompt_tokens: int, *, batch: bool = False) -> bool:
         """With a step's worth ahead of this prompt, the worker cannot go idle, and needs no more yet."""
@@ -142,26 +154,42 @@ class WorkerView:
 
     def has_room(self, demand: Demand) -> bool:
         """A guess. The worker has the last word, since other routers send to it too."""
-        info, others = self.info, self.load.batch_sequences + self._promised.batch_sequences
         # A prompt can preempt batch work. A transfer cannot, since it is granted or refused at once.
-        preempts = bool(demand.prompt_tokens) and not demand.batch
-        if self.sequences - preempts * max(0, others - 1) >= info.max_sequences or self.is_reserved:
+        preempts, others = bool(demand.prompt_tokens) and not demand.batch, self._batch_sequences
+        if self.is_full or (not preempts and self.sequences >= self._max_sequences):
             return False
-        left = self.load.kv_blocks_spare - self._promised.blocks - self._blocks(demand)
+        left = self._blocks_spare - self._blocks(demand)
         if demand.batch and others and not self.is_for_batch:
-            is_within_share = others + 1 <= BATCH_SHARE * info.max_sequences
-            return is_within_share and left >= (1 - BATCH_SHARE) * info.kv_blocks_total
-        return left + preempts * self.load.batch_blocks >= 0
+            is_within_share = others + 1 <= BATCH_SHARE * self._max_sequences
+            return is_within_share and left >= (1 - BATCH_SHARE) * self._blocks_total
+        return left >= 0 or (preempts and left + self.load.batch_blocks >= 0)
 
     def status(self) -> inference_pb2.WorkerStatus:
         status = inference_pb2.WorkerStatus(
             state="draining" if self.load.draining else "ready", address=self.address
         )
-        for source in (self.info, self.load):
-            for name in set(source.DESCRIPTOR.fields_by_name) & set(status.DESCRIPTOR.fields_by_name):
+        for source, names in ((self.info, _STATUS_OF_INFO), (self.load, _STATUS_OF_LOAD)):
+            for name in names:
                 setattr(status, name, getattr(source, name))
         status.current_role, status.tensor_parallel_size = self.role, 1 + len(self.info.rank_addresses)
         return status
+
+    def _add_up(self) -> None:
+        load, promised = self.load, self._promised
+        self.sequences = load.running + load.waiting + len(self.promised)
+        # Interactive sequences that decode here or will, and their step.
+        self.streams = load.streams + promised.streams
+        self.decode_seconds = self.cost.decode_step(self.streams, load.stream_tokens + promised.stream_tokens)
+        # Those of interactive sequences, that no step has taken up.
+        self.prompt_tokens = load.backlog_tokens - load.batch_backlog_tokens + promised.prompt_tokens
+        self._prompts = load.prompts + promised.prompts
+        self._batch_sequences = load.batch_sequences + promised.batch_sequences
+        self._blocks_spare = load.kv_blocks_spare - promised.blocks
+        self.is_reserved = load.isolating or promised.isolated > 0  # For a sequence that must run alone.
+        # Even for a prompt that preempts batch work.
+        self.is_full = (
+            self.is_reserved or self.sequences - max(0, self._batch_sequences - 1) >= self._max_sequences
+        )
 
     def _count(self, demand: Demand, sign: int) -> None:
         promised = self._promised
@@ -180,5 +208,5 @@ class WorkerView:
 
     def _blocks(self, demand: Demand) -> int:
         """A cached prefix counts as shared with running sequences. If it is not, the prompt may wait."""
-        size, cached = self.info.block_size, demand.length - (demand.prompt_tokens or demand.length)
+        size, cached = self.block_size, demand.length - (demand.prompt_tokens or demand.length)
         return blocks_to_admit(demand.length, demand.max_length, size) - cached // size

@@ -31,19 +31,18 @@ def report(dispatcher, worker, **load):
 
 
 @pytest.mark.parametrize("placement", ["adaptive", "colocated"])
-@pytest.mark.parametrize("freed", [0, 23])
+@pytest.mark.parametrize("freed", [0, 150, 299])
 def test_placement_runs_again_only_when_room_was_gained(placement, freed, monkeypatch):
     monkeypatch.setattr(dispatching, "choose_route", choose := Mock(wraps=dispatching.choose_route))
-    dispatcher, workers = full_fleet(placement, 24)
+    dispatcher, workers = full_fleet(placement, 300)
     targets = pb.Targets(first_token_seconds=1, per_token_seconds=1)
     sequence = pb.SequenceSpec(token_ids=[1], prompt_length=1, sampling={"max_tokens": 9}, targets=targets)
     dispatcher.submit([job := Job("job", sequence, Mock())])
-    for step in range(10):
+    for step in range(3):
         for worker in workers:
             report(dispatcher, worker, steps=step, kv_blocks_spare=99 - step)
-    assert choose.call_count <= 2
-    for _ in range(2):  # One shortlist has half of them.
-        report(dispatcher, workers[freed], running=3)
+    assert choose.call_count == 1
+    report(dispatcher, workers[freed], running=3)
     assert job.owner.worker is workers[freed]
 
 
