@@ -6,7 +6,6 @@ carry that to workers, and their tokens come back into the `Reply` that the fron
 
 import asyncio
 import math
-import statistics
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -74,7 +73,7 @@ class Router:
 
     @property
     def worker_count(self) -> int:
-        return sum(not worker.load.draining for worker in self._dispatcher.workers)
+        return self._dispatcher.workers.open_count
 
     @property
     def why_unready(self) -> str | None:
@@ -87,9 +86,9 @@ class Router:
         return None if is_bridging and not self.admission.is_closed else self.why_unready
 
     def demand(self) -> dict[str, PoolDemand]:
-        dispatcher = self._dispatcher
+        dispatcher, others = self._dispatcher, self.connections.others_by_role
         return pool_demands(
-            dispatcher.placement, dispatcher.workers, dispatcher.waiting.queued, self._targets
+            dispatcher.placement, dispatcher.workers, dispatcher.waiting.queued, self._targets, others
         )
 
     def tick(self) -> None:
@@ -151,13 +150,9 @@ class Router:
                 entry.outcome = entry.outcome or FINISHED
 
     async def drain_worker(self, worker_id: str) -> None:
-        workers = self._dispatcher.workers
-        if not (worker := next((worker for worker in workers if worker.info.id == worker_id), None)):
-            known = ", ".join(sorted(worker.info.id for worker in workers)) or "none"
+        if not (worker := await self.connections.drain(worker_id)):
+            known = ", ".join(sorted(self._dispatcher.workers.by_id)) or "none"
             raise InvalidRequestError(f"worker_id: there is no {worker_id[:100]!r}; the workers are: {known}")
-        worker.outbox.append(worker_pb2.Command(drain=worker_pb2.Command.Drain()))
-        self.connections.flush()
-        await self.connections.wait_until_gone(worker)
         if not worker.load.draining:
             raise AbortedError(f"the link to {worker_id} was lost before it began to drain")
         has_destination = worker.info.weights_id in self._dispatcher.ready_weights
@@ -169,10 +164,7 @@ class Router:
             )
 
     def reset_prefix_cache(self) -> None:
-        """Each worker does so before it sees any later request from this router."""
-        for worker in self._dispatcher.workers:
-            worker.outbox.append(worker_pb2.Command(reset_prefix_cache=worker_pb2.Command.ResetPrefixCache()))
-        self.connections.flush()
+        self.connections.reset_prefix_caches()
 
     async def tokenize(self, prompt: pb.Prompt, ticket: Ticket) -> list[int]:
         ticket.expect_reply(ticket.size)
@@ -218,7 +210,7 @@ class Router:
 
         While there is no worker the last limits stand, so that requests can wait for one.
         """
-        if workers := [worker.info for worker in self._dispatcher.workers if not worker.load.draining]:
+        if workers := [worker.info for worker in self._dispatcher.workers.samples if worker.is_open]:
             self._last_info = ModelInfo(
                 name=self.model_name,
                 max_model_len=min(worker.max_sequence_tokens for worker in workers),
@@ -292,6 +284,6 @@ class Router:
         self.connections.flush()
 
     def _set_per_token_target(self) -> None:
-        lone_steps = [worker.lone_step_seconds for worker in self._dispatcher.workers] or [0]
-        default = max(_LEAST_DEFAULT_TARGET, _STEPS_PER_DEFAULT_TARGET * statistics.median(lone_steps))
+        lone_step = self._dispatcher.workers.lone_step_seconds
+        default = max(_LEAST_DEFAULT_TARGET, _STEPS_PER_DEFAULT_TARGET * lone_step)
         self._targets.per_token_seconds = self._per_token_ms / 1e3 if self._per_token_ms else default

@@ -52,7 +52,7 @@ def run_worker(settings: Settings) -> None:
         port = settings.advertise_port or int(bound.rpartition(":")[2])
         address = join_address(settings.advertised_host, port)
         print(f"Working for {settings.public_name} at {address}", flush=True)
-        await registry.hold_lease(address)
+        await registry.hold_lease(address, f"{role}/{weights_id}")
 
     from kvctl.processes import worker_process
 

@@ -11,7 +11,7 @@ from router.dispatch.demand import PoolDemand
 from router.dispatch.dispatcher import Dispatcher
 
 _DEMANDS = {
-    "running": "Workers that the pool's present work calls for. Every router reports the same.",
+    "running": "Workers that the pool's present work calls for. Every router reports it for the whole pool.",
     "queued": "Workers that this router's queue calls for.",
 }
 # Each worker's, from the field of its status.
