@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from itertools import islice
 
-from kvrelay.blocks import BlockHash, short_hash
+from kvengine.cache.manager import CacheManager
+from kvrelay.blocks import in_bounded_group, short_hash
 from kvrelay.v1 import worker_pb2 as pb
 
 _HASHES_PER_REPORT = 4096  # So that a large cache does not hold up a router that has just come.
@@ -18,6 +19,14 @@ class KvEvents:
         self._unsent: dict[Hashable, set[int]] = {}
         self._latest: set[int] = set()
 
+    def follow(self, cache: CacheManager) -> None:
+        """It must still be empty."""
+        cache.pool.on_cache_change = lambda hashed, is_stored: self.note(short_hash(hashed), is_stored)
+        if cache.bounded:
+            cache.bounded.pool.on_cache_change = lambda hashed, is_stored: self.note(
+                in_bounded_group(short_hash(hashed)), is_stored
+            )
+
     def attach(self, router: Hashable) -> None:
         self._hand_out()
         self._unsent[router] = self._cached.copy()
@@ -25,8 +34,7 @@ class KvEvents:
     def detach(self, router: Hashable) -> None:
         del self._unsent[router]
 
-    def note(self, hashed: BlockHash, is_stored: bool) -> None:
-        name = short_hash(hashed)
+    def note(self, name: int, is_stored: bool) -> None:
         (self._cached.add if is_stored else self._cached.discard)(name)
         (self._latest.remove if name in self._latest else self._latest.add)(name)
 

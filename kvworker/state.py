@@ -31,7 +31,7 @@ class WorkerState:
         self.scheduler, self._policy = scheduler_for(role, limits, speculator), DECODE_POLICIES[role]
         self.receiver, self.kv_id = IncomingSequences(self.scheduler, geometries, kv_id, self._report), kv_id
         self.reports = Reports()
-        self.scheduler.cache.pool.on_cache_change = self.reports.kv_events.note
+        self.reports.kv_events.follow(self.scheduler.cache)
         self.draining = False
         self.unprepared: list[Sequence] = []  # They take no token until they have their logits processor.
         self.kv_bytes_sent = 0
@@ -111,6 +111,8 @@ class WorkerState:
             prompt_seconds=self._prompt_seconds,
             decode_seconds=self._decode_seconds,
         )
+        if bounded := scheduler.cache.bounded:
+            load.bounded_blocks_used = bounded.pool.used
         if speculator := scheduler.speculator:
             load.tokens_guessed, load.guesses_accepted = speculator.num_drafts, speculator.accepted
             load.drafts_verified = speculator.rounds

@@ -7,7 +7,7 @@ from itertools import chain
 
 from kvengine.plan import Chunk, Plan
 from kvengine.sequence import SHARED
-from kvrelay.blocks import short_hash
+from kvrelay.blocks import in_bounded_group, short_hash
 from kvrelay.errors import AbortedError, UnavailableError
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.cluster.clients import CANCELLED, FINISHED, Clients, Completion, Ending
@@ -71,7 +71,10 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
 def _is_stale(view: WorkerView, worker: Node | None) -> bool:
     if not isinstance(worker, Worker):
         return True
-    cached = {*map(short_hash, worker.state.scheduler.cache.pool.cached_hashes)}
+    cache = worker.state.scheduler.cache
+    cached = {*map(short_hash, cache.pool.cached_hashes)}
+    if cache.bounded:
+        cached.update(map(in_bounded_group, map(short_hash, cache.bounded.pool.cached_hashes)))
     return view.load != worker.state.load() or view.cached != cached
 
 

@@ -109,5 +109,5 @@ class _Forecast:
         # In a full cache, the copy pushes out blocks that a later prompt might have used.
         if not target.is_cache_full:
             return pause
-        copied = self._length - self._job.cached_on(target)
+        copied = self._length - self._job.kv_on(target)
         return pause + _WORK_WEIGHT * source.hit_rate * copied * source.cost.token

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from kvrelay.blocks import in_bounded_group
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.jobs import Job
 from router.dispatch.placement import able_workers
-from router.dispatch.prefix import landmarks_among, leading_among
+from router.dispatch.prefix import Prefix, landmarks_among, leading_among
 from router.dispatch.workers import WorkerView
 
 # Of each role. The best of this many is close to the best of all.
@@ -34,15 +35,21 @@ class _Kind:
 
 def _traits(worker: WorkerView) -> tuple[object, ...]:
     info = worker.info
-    limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision, info.block_size
-    return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits
+    limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision
+    blocks = info.block_size, info.blocks_to_resume
+    return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
+
+
+def _to_index(hashes: list[int], worker: WorkerView) -> list[int]:
+    """With windows or state, a prompt can go on only after certain blocks, so a sample will not do."""
+    return hashes if worker.blocks_to_resume else landmarks_among(hashes, worker.block_size)
 
 
 class Fleet:
     def __init__(self) -> None:
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._kind_of: dict[WorkerView, _Kind] = {}
-        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each landmark.
+        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each indexed block.
         self.by_id: dict[str, WorkerView] = {}
         self._sum_up()
 
@@ -83,10 +90,10 @@ class Fleet:
         holders, stored, evicted = self._holders, news.stored[:], news.evicted[:]
         worker.cached.difference_update(evicted)
         worker.cached.update(stored)
-        for hashed in landmarks_among(evicted, worker.block_size):
+        for hashed in _to_index(evicted, worker):
             if (known := holders.pop(hashed, None)) and known != (worker,):
                 holders[hashed] = tuple(one for one in known if one is not worker)
-        for hashed in landmarks_among(stored, worker.block_size):
+        for hashed in _to_index(stored, worker):
             holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
 
     def note_room(self, worker: WorkerView) -> None:
@@ -122,10 +129,18 @@ class Fleet:
                 chosen += islice(kind.freed, math.ceil(share * _FREED_TO_COMPARE))
         if max(sizes.values(), default=0) <= _WORKERS_TO_COMPARE:
             return chosen
-        for size in self.block_sizes:
-            if count := leading_among(landmarks := job.prefix.landmarks(size), self._holders):
-                chosen += (one for one in self._holders[landmarks[count - 1]] if self._kind_of[one] in kinds)
+        for sample in {(one.block_size, one.blocks_to_resume): one for one in able}.values():
+            chosen += (
+                one for one in self._longest_holders(job.prefix, sample) if self._kind_of[one] in kinds
+            )
         return list(dict.fromkeys(chosen))
+
+    def _longest_holders(self, prefix: Prefix, like: WorkerView) -> Iterator[WorkerView]:
+        holders, size, needed = self._holders, like.block_size, like.blocks_to_resume
+        if count := leading_among(hashes := _to_index(prefix.hashes(size), like), holders):
+            yield from holders[hashes[count - 1]]
+            if needed and (count := prefix.resumable(holders, size, count, needed)):
+                yield from holders[in_bounded_group(hashes[count - 1])]
 
     def _join_kind(self, worker: WorkerView) -> None:
         traits = _traits(worker)

@@ -141,9 +141,17 @@ class Job:
             length, self.max_length if reply else length, (length - cached) * prompt, False, self.is_batch
         )
 
-    def cached_on(self, worker: WorkerView) -> int:
+    def kv_on(self, worker: WorkerView) -> int:
+        """The tokens that a transfer to it would leave out."""
         size = worker.block_size
         return 0 if self.sequence.score_prompt else self.prefix.blocks_among(worker.cached, size) * size
+
+    def cached_on(self, worker: WorkerView) -> int:
+        """The tokens that it would not compute."""
+        if not ((tokens := self.kv_on(worker)) and worker.blocks_to_resume):
+            return tokens
+        size = worker.block_size
+        return self.prefix.resumable(worker.cached, size, tokens // size, worker.blocks_to_resume) * size
 
     def count_loss(self) -> None:
         self._losses, self._length_at_loss = self._recent_losses + 1, self.length

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container, Iterable, Sequence
 
-from kvrelay.blocks import block_hashes, root_hash, short_hash
+from kvrelay.blocks import block_hashes, in_bounded_group, root_hash, short_hash
 
 _TOKENS_PER_LANDMARK = 64
 
@@ -12,7 +12,6 @@ class Prefix:
     def __init__(self, token_ids: Sequence[int], cache_salt: str) -> None:
         self._token_ids, self._salt = token_ids, cache_salt
         self._hashes: dict[int, list[int]] = {}
-        self._landmarks: dict[int, list[int]] = {}
         self._last_count = 1
 
     def hashes(self, block_size: int) -> list[int]:
@@ -22,11 +21,6 @@ class Prefix:
             self._hashes[block_size] = [*map(short_hash, whole)]
         return self._hashes[block_size]
 
-    def landmarks(self, block_size: int) -> list[int]:
-        if block_size not in self._landmarks:
-            self._landmarks[block_size] = landmarks_among(self.hashes(block_size), block_size)
-        return self._landmarks[block_size]
-
     def blocks_among(self, cached: Container[int], block_size: int) -> int:
         hashes, count = self._hashes.get(block_size) or self.hashes(block_size), self._last_count
         if not hashes or hashes[0] not in cached:
@@ -35,6 +29,15 @@ class Prefix:
         if not (count < len(hashes) and hashes[count - 1] in cached and hashes[count] not in cached):
             count = self._last_count = leading_among(hashes, cached) or 1
         return count
+
+    def resumable(self, cached: Container[int], block_size: int, most: int, blocks_to_resume: int) -> int:
+        """The most blocks, up to `most`, after which windows or recurrent state can go on too."""
+        hashes, end, index = self.hashes(block_size), most, most
+        while index > max(0, end - blocks_to_resume):
+            index -= 1
+            if in_bounded_group(hashes[index]) not in cached:
+                end = index
+        return end
 
 
 def leading_among(hashes: Sequence[int], cached: Container[int]) -> int:

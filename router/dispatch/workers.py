@@ -76,6 +76,8 @@ class WorkerView:
         info = self.info
         self.id, self.kv_id, self.block_size = info.id, info.kv_id, info.block_size
         self._max_sequences, self._blocks_total = info.max_sequences, info.kv_blocks_total
+        self._cache_blocks = info.kv_blocks_total + info.bounded_blocks_total
+        self.blocks_to_resume = info.blocks_to_resume
         self._load_at_tick = self.load
         self.heard_at = self.ticked_at = 0.0
         self.update(self.load)
@@ -141,7 +143,7 @@ class WorkerView:
 
     @property
     def is_cache_full(self) -> bool:
-        return len(self.cached) + self.load.kv_blocks_used >= self._blocks_total * _NEARLY_FULL
+        return len(self.cached) + self.load.kv_blocks_used >= self._cache_blocks * _NEARLY_FULL
 
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
         """A worker takes shorter prompts first."""
