@@ -9,8 +9,9 @@ import json
 import random
 import resource
 import sys
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -64,7 +65,8 @@ class StandIn(stubs.WorkerServiceServicer):
             max_step_tokens=_PLENTY,
         )
         self._step_seconds, self.resets = step_seconds, 0
-        self._rng, self._steps, self.tokens = random.Random(name), 0, 0
+        self._steps = self.tokens = 0
+        self.next_token: Callable[[], int] = partial(random.Random(name).randrange, vocab_size)
         self._waiting: dict[str, _Sequence] = {}
         self._running: dict[str, _Sequence] = {}
         self._held: dict[str, _Sequence] = {}  # Before or after a transfer.
@@ -161,12 +163,12 @@ class StandIn(stubs.WorkerServiceServicer):
 
     def _step(self) -> None:
         self._next_step, self._steps, self.tokens = None, self._steps + 1, self.tokens + len(self._running)
-        outbox, draw, vocab_size = self._reports.outbox, self._rng.random, self._info.vocab_size
+        outbox, next_token = self._reports.outbox, self.next_token
         for key, one in list(self._running.items()):
             event = outbox(one.router).events.add()
             event.key, tokens = key, event.tokens
             tokens.position, one.position = one.position, one.position + 1
-            tokens.token_ids.append(int(draw() * vocab_size))
+            tokens.token_ids.append(next_token())
             if one.score:
                 tokens.scores.append(one.score)
                 tokens.prompt_scores.extend([one.score] * one.prompt_scores_owed)

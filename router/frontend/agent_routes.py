@@ -50,7 +50,7 @@ async def _pack(body: Translated, exchange: Exchange) -> pb.GenerateRequest:
 async def _generate(
     router: Router, request: pb.GenerateRequest, shaper: BlockShaper, exchange: Exchange, *, is_stream: bool
 ) -> None:
-    caller, ticket, entry, send, _ = exchange
+    caller, ticket, entry, send, *_ = exchange
     # Agents ask for the same length in every turn, so these APIs take it as a cap.
     async with router.serving(request, caller, ticket, entry, cuts_max_tokens=True) as reply:
         shaper.follow(reply)

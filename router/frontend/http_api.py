@@ -76,12 +76,11 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
                             partial(kind.parse, await _read_body(request, ticket))
                         )
                         router.check_model(body.model)
-                        await answer(
-                            body, Exchange(caller, ticket, scope["entry"], send, scope["reply_headers"])
-                        )
+                        headers, chunks = scope["reply_headers"], scope["connection"]
+                        await answer(body, Exchange(caller, ticket, scope["entry"], send, headers, chunks))
                 except CutOffError as error:
                     scope["entry"].outcome = error.code
-                    scope["cut_off"]()
+                    scope["connection"].cut_off()
 
             return _Later(respond)
 
@@ -91,7 +90,7 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
         app.add_api_route(path, endpoint, methods=["POST"], name=kind.__name__, openapi_extra=described)
 
     async def generate(body: Generation, exchange: Exchange) -> None:
-        caller, ticket, entry, send, _ = exchange._replace(caller=body.with_request_id(exchange.caller))
+        caller, ticket, entry, send, *_ = exchange._replace(caller=body.with_request_id(exchange.caller))
         request = await ticket.run_if_large(body.pack)
         body.drop_inputs()
         async with router.serving(request, caller, ticket, entry) as reply:

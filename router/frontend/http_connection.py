@@ -97,6 +97,13 @@ class HttpConnection(HttpToolsProtocol):
         self._wire.abort()
         self._forget()
 
+    def is_clear(self) -> bool:
+        return not (self.flow.write_paused or self._is_closing)
+
+    def write_chunk(self, data: bytes) -> None:
+        """Of a chunked reply that has begun."""
+        self._wire.write(b"%x\r\n%b\r\n" % (len(data), data))
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._wire = transport
         super().connection_made(_Transport(transport, self._close))  # type: ignore[arg-type]
@@ -170,7 +177,7 @@ class HttpConnection(HttpToolsProtocol):
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
         if self._is_closing:
             return
-        scope["cut_off"], self._task = self.cut_off, asyncio.current_task()
+        scope["connection"], self._task = self, asyncio.current_task()
         try:
             await self._app(scope, receive, send)
         except asyncio.CancelledError:

@@ -34,6 +34,13 @@ class Shaping(Protocol):
     def whole_end(self) -> bytes: ...
 
 
+class Chunks(Protocol):
+    """The body of a reply that has begun."""
+
+    def is_clear(self) -> bool: ...
+    def write_chunk(self, data: bytes) -> None: ...
+
+
 class Exchange(NamedTuple):
     """A request that has been let in."""
 
@@ -42,6 +49,7 @@ class Exchange(NamedTuple):
     entry: Entry
     send: Send
     reply_headers: list[tuple[bytes, bytes]]  # They go with whatever answers it.
+    chunks: Chunks
 
     async def answer(self, content: object) -> None:
         self.ticket.hold_unsent(len(body := orjson.dumps(content)))
@@ -56,31 +64,43 @@ class Exchange(NamedTuple):
         await _end(self.send, events)
 
 
+class _Events:
+    """A stream's `Outlet`."""
+
+    def __init__(self, shaper: Shaping, chunks: Chunks) -> None:
+        self._shaper, self._chunks, self.is_clear, self.is_quiet = shaper, chunks, chunks.is_clear, True
+
+    def write(self, part: Completion) -> None:
+        if event := self._shaper.event(part):
+            self.is_quiet = False
+            self._chunks.write_chunk(event)
+
+
 async def send_stream(
     reply: Reply, shaper: Shaping, failure_events: Callable[[KvrelayError], bytes], exchange: Exchange
 ) -> None:
     """Sends nothing before the first token or keep-alive, so that until then a failure can set the status."""
-    send, begun, is_quiet = exchange.send, False, True
+    send, begun, events = exchange.send, False, _Events(shaper, exchange.chunks)
 
     async def keep_alive() -> None:
-        nonlocal begun, is_quiet
+        nonlocal begun
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if not begun:
                 begun = True
                 await _start(send, _STREAM_HEADERS)
-            if is_quiet:
+            if events.is_quiet:
                 await _more(send, b": keep-alive\n\n")
-            is_quiet = True
+            events.is_quiet = True
 
     keeping_alive = asyncio.create_task(keep_alive())
     try:
-        async for event in reply.parts(shaper.event):
+        async for event in reply.parts(shaper.event, events):
             if not begun:
                 begun = True
                 await _start(send, _STREAM_HEADERS)
             if event:
-                is_quiet = False
+                events.is_quiet = False
                 await _more(send, event)
         last = shaper.last_events()
     except KvrelayError as error:

@@ -23,6 +23,8 @@ from router.text.detokenize import Detokenizer, StopStrings, UnspacedDetokenizer
 from router.text.markup import MarkupParser
 from router.text.model_text import ModelText
 
+_TOKENS_TO_ANNOUNCE = 32
+
 
 class Unread(NamedTuple):
     part: Completion  # Without its log-probabilities, which would take twenty times the room as objects.
@@ -39,11 +41,12 @@ class Choice:
         metrics: Metrics,
         announce: Callable[["Choice", int], None],
     ) -> None:
-        """`announce` is told of any news, with the number of new tokens."""
+        """`announce` is told of the first news, and of much more, with the number of new tokens."""
         self.prompt, self.timeline = prompt, Timeline(caller.arrived)
         self.generated = self.cached_tokens = 0
         self.reasoning_tokens = 0  # Those generated up to the last that gave some thinking.
         self.cached_delivered = 0  # Of the tokens that it was resumed after.
+        self.announced = 0  # Of the unread tokens.
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: KvrelayError | None = None
@@ -73,6 +76,7 @@ class Choice:
         self._texts: list[str] = [prompt.echo] if prompt.echo else []
         self._thoughts: list[str] = []
         self._scores: list[tuple[bytes, int]] = []
+        self._max_tokens = prompt.max_tokens
         self._min_tokens, self._is_scored = prompt.sampling.min_tokens, prompt.sampling.HasField("logprobs")
 
     @property
@@ -127,28 +131,28 @@ class Choice:
 
     def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
         now, timeline = time.monotonic(), self.timeline
-        if timeline.first_token:
-            if not timeline.second_token:
-                timeline.second_token = now
-                self._metrics.second_token(timeline)
+        if timeline.second_token:
             self._metrics.next_tokens(len(token_ids), now - timeline.last_token)
         else:
-            timeline.first_token = now
-            self.prompt.scores += report.prompt_scores
-            self._metrics.first_token(timeline, self.usage)
+            self._begin(len(token_ids), report, now)
         timeline.last_token = now
-        if not self.prompt.max_tokens:
-            self._finish("length")
-        scores = report.scores if self._is_scored else ()
-        for position, token_id in enumerate(token_ids):
-            if not self.finish_reason:
-                if scores:
-                    self._scores.append((scores[position].SerializeToString(), self._offset))
-                self._add(token_id)
+        if self._is_scored and report.scores:
+            for token_id, score in zip(token_ids, report.scores, strict=False):
+                if not self.finish_reason:
+                    self._scores.append((score.SerializeToString(), self._offset))
+                    self._add(token_id)
+        else:
+            for token_id in token_ids:
+                if not self.finish_reason:
+                    self._add(token_id)
+        unannounced = len(self._unread.token_ids) - self.announced
         if self.finish_reason:
             new_tokens = self.generated - len(self.delivered or ())
             self._metrics.finished(self.finish_reason, timeline, self.usage, new_tokens)
-        self.announce(self, len(token_ids))
+        elif self.announced and unannounced < _TOKENS_TO_ANNOUNCE:
+            return False
+        self.announced += unannounced
+        self.announce(self, unannounced)
         return self.finish_reason is not None
 
     def reject(self, reason: str) -> None:
@@ -161,17 +165,31 @@ class Choice:
 
     def take_unread(self) -> Unread:
         part, self._unread = self._unread, Completion(index=self._unread.index)
-        part.text, part.reasoning = "".join(self._texts), "".join(self._thoughts)
+        part.text, part.reasoning, self.announced = "".join(self._texts), "".join(self._thoughts), 0
         if len(part.tool_calls) > 1:
             part.tool_calls = [_joined([*run]) for _, run in groupby(part.tool_calls, lambda one: one.index)]
         scores, self._texts, self._thoughts, self._scores = self._scores, [], [], []
         return Unread(part, scores)
 
+    def _begin(self, count: int, report: pb.Event.Tokens, now: float) -> None:
+        """For the first two reports."""
+        timeline = self.timeline
+        if timeline.first_token:
+            timeline.second_token = now
+            self._metrics.second_token(timeline)
+            self._metrics.next_tokens(count, now - timeline.last_token)
+            return
+        timeline.first_token = timeline.last_token = now
+        self.prompt.scores += report.prompt_scores
+        self._metrics.first_token(timeline, self.usage)
+        if not self._max_tokens:
+            self._finish("length")
+
     def _add(self, token_id: int) -> None:
         self.generated += 1
         self._unread.token_ids.append(token_id)
         is_stop_token, is_repeating = token_id in self._stop_ids, False
-        is_last = is_stop_token or self.generated == self.prompt.max_tokens
+        is_last = is_stop_token or self.generated == self._max_tokens
         if self._repetition and not is_last:
             is_last = is_repeating = self._repetition.add(token_id) and self.generated >= self._min_tokens
         text = ""

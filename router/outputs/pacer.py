@@ -1,4 +1,4 @@
-"""Wakes the tasks that write to clients, a few in each turn of the event loop.
+"""Gives streams their turns to write to clients, a few in each turn of the event loop.
 
 A message to a client costs several times more than taking in a token. If all streams wrote after
 every report, a busy router would fall ever further behind its workers. This way it keeps reading,
@@ -7,22 +7,25 @@ and a stream whose turn comes late sends several tokens in one message.
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
-_PER_TURN = 8
+_PER_TURN = 16
 
 
 class Pacer:
     def __init__(self) -> None:
-        self._due: deque[asyncio.Future[None]] = deque()
+        self._due: deque[Callable[[], None]] = deque()
 
-    def wake(self, waiter: asyncio.Future[None]) -> None:
+    def add(self, take_turn: Callable[[], None]) -> None:
+        """`take_turn` must not raise."""
         if not self._due:
-            waiter.get_loop().call_soon(self._take_turn)
-        self._due.append(waiter)
+            asyncio.get_running_loop().call_soon(self._give_turns)
+        self._due.append(take_turn)
 
-    def _take_turn(self) -> None:
-        for _ in range(min(_PER_TURN, len(self._due))):
-            if not (waiter := self._due.popleft()).cancelled():
-                waiter.set_result(None)
-        if self._due:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+    def _give_turns(self) -> None:
+        due = self._due
+        for _ in range(min(_PER_TURN, len(due))):
+            due[0]()
+            due.popleft()
+        if due:
+            asyncio.get_running_loop().call_soon(self._give_turns)

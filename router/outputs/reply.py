@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.types import Completion, TokenLogprob, Usage
@@ -29,6 +29,14 @@ _MANY_LOGPROBS = 64
 _BYTES_PER_UNSENT_TOKEN = 100
 
 
+class Outlet(Protocol):
+    """Takes a stream's parts without waking its task, which in an HTTP server costs more than the part."""
+
+    def is_clear(self) -> bool: ...
+
+    def write(self, part: Completion) -> None: ...
+
+
 class Reply:
     def __init__(
         self,
@@ -44,7 +52,9 @@ class Reply:
         self.error: KvrelayError | None = None
         self._pacer, self._ready = pacer, dict[Choice, None]()
         self._waiter: asyncio.Future[None] | None = None
-        self._is_streamed = True
+        self._is_streamed, self._is_due = True, False
+        self._outlet: Outlet | None = None
+        self._begun = set[Choice]()
         self.choices = [
             Choice(index, prompts[index // n], caller, text, metrics, self._announce)
             for index in range(len(prompts) * n)
@@ -90,7 +100,7 @@ class Reply:
 
     def close(self) -> None:
         """Breaks the cycles, so that its memory is free when its ticket says so, not at some collection."""
-        self.on_error = lambda: None
+        self.on_error, self._outlet = lambda: None, None
         for choice in self.choices:
             choice.announce = lambda *_: None
 
@@ -148,30 +158,32 @@ class Reply:
             raise self.error
         self._ready = dict.fromkeys(self.choices)
 
-    async def parts(self, shape: Callable[[Completion], Shaped]) -> AsyncIterator[Shaped]:
+    async def parts(
+        self, shape: Callable[[Completion], Shaped], outlet: Outlet | None = None
+    ) -> AsyncIterator[Shaped]:
         """If one choice fails, it gives what came before and then raises.
 
-        `shape` runs on another thread if a part would hold up the event loop.
+        `shape` runs on another thread if a part would hold up the event loop. While the caller waits for the
+        next part, those that have no log-probabilities and neither begin nor end a choice go to `outlet`.
         """
-        begun = set[Choice]()
+        self._outlet = None if self._bytes_per_score else outlet
         while self._ready or (self._running and not self.error):
             await self._next_turn(is_due=bool(self._ready))
             ready, self._ready = self._ready, {}
             for choice in ready:
                 if not choice.has_news:
                     continue
-                unread, prompt = choice.take_unread(), choice.prompt
-                echoed = (
-                    prompt if prompt.offsets and choice.delivered is None and choice not in begun else None
-                )
-                begun.add(choice)
+                counted, unread, prompt = choice.announced, choice.take_unread(), choice.prompt
+                is_first = choice.delivered is None and choice not in self._begun
+                echoed = prompt if prompt.offsets and is_first else None
+                self._begun.add(choice)
                 scored = len(unread.scores) + (len(prompt.token_ids) if echoed else 0)
                 if scored > _MANY_LOGPROBS:
                     yield await self._ticket.run(partial(self._shape, shape, unread, echoed), is_large=True)
                 else:
                     yield self._shape(shape, unread, echoed) if scored else shape(unread.part)
                 if self._is_streamed:
-                    self._count_unsent(-len(unread.part.token_ids))
+                    self._count_unsent(-counted)
                     if unread.part.finish_reason:
                         self._ticket.release_one()
         if self.error:
@@ -186,9 +198,28 @@ class Reply:
                 self._fail(choice.error)
             elif not self._running:
                 self._ticket.start_read_clock()
-        if self._waiter and (self._is_streamed or self.error or not self._running):
-            self._pacer.wake(self._waiter)
+        if self._waiter and not self._is_due and (self._is_streamed or self.error or not self._running):
+            self._is_due = True
+            self._pacer.add(self._take_turn)
+
+    def _take_turn(self) -> None:
+        waiter, outlet, self._is_due = self._waiter, self._outlet, False
+        if not waiter or waiter.done():  # Its task has been cancelled.
+            return
+        try:
+            while outlet and self._ready and not self.error and outlet.is_clear():
+                if (choice := next(iter(self._ready))).finish_reason or choice not in self._begun:
+                    break
+                del self._ready[choice]
+                self._count_unsent(-choice.announced)
+                outlet.write(choice.take_unread().part)
+        except Exception as error:
             self._waiter = None
+            waiter.set_exception(error)
+            return
+        if self._ready or self.error or not self._running:
+            self._waiter = None
+            waiter.set_result(None)
 
     def _fail(self, error: KvrelayError) -> None:
         if not self.error:
@@ -212,12 +243,11 @@ class Reply:
             self._fail(error)
 
     def _next_turn(self, *, is_due: bool) -> asyncio.Future[None]:
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiter = asyncio.get_running_loop().create_future()
         if is_due:
-            self._pacer.wake(turn)
-        else:
-            self._waiter = turn
-        return turn
+            self._is_due = True
+            self._pacer.add(self._take_turn)
+        return self._waiter
 
     def _shape(
         self, shape: Callable[[Completion], Shaped], unread: Unread, echoed: ReadyPrompt | None
