@@ -57,6 +57,7 @@ class Reporter:
     def _send(self) -> None:
         self._is_sending_soon, now = False, time.monotonic()
         for router, report in self._reports.take(now, self._count_load):
+            report.sent_at = now
             self._mail[router].put_nowait(report)
         if (turn_at := self._reports.next_turn_at) < self._timer_at:
             if self._timer:

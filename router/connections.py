@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _VISITS_AT_ONCE = 16
+_CLOCK_DRIFT = 1e-3
 _DRAIN = pb.Command(drain=pb.Command.Drain())
 _RESET = pb.Command(reset_prefix_cache=pb.Command.ResetPrefixCache())
 # It still hears at once that the worker drains, and that it has drained.
@@ -35,10 +37,26 @@ class _Link:
     is_gone: asyncio.Event = field(default_factory=asyncio.Event)
     is_awaited: bool = False  # Someone waits to see the worker leave.
     is_closing: bool = False
+    _least_delay: float = math.inf  # With the difference between the clocks.
+    _read_at: float = 0
+
+    def lag_of(self, sent_at: float, now: float) -> float:
+        delay = now - sent_at if sent_at else 0
+        self._least_delay = min(delay, self._least_delay + (now - self._read_at) * _CLOCK_DRIFT)
+        self._read_at = now
+        return delay - self._least_delay
 
 
 class WorkerConnections:
-    def __init__(self, dispatcher: Dispatcher, network: Network, membership: Membership) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        network: Network,
+        membership: Membership,
+        on_lag: Callable[[float], None],
+    ) -> None:
+        """`on_lag` is told how much later than usual each report is read."""
+        self._on_lag = on_lag
         self.membership_changed = asyncio.Event()
         self.others_by_role = Counter[str]()
         self._dispatcher, self._network, self._membership = dispatcher, network, membership
@@ -198,7 +216,9 @@ class WorkerConnections:
             self.membership_changed.set()
             self.flush()
             async for report in reports:
-                dispatcher.on_report(worker, report, time.monotonic())
+                now = time.monotonic()
+                self._on_lag(link.lag_of(report.sent_at, now))
+                dispatcher.on_report(worker, report, now)
                 self.flush()
                 if worker.is_retired:
                     link.has_mail.set()

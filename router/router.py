@@ -68,12 +68,13 @@ class Router:
             numbers,
         )
         membership = Membership(text.tokenizer_id, allows_dummy_weights=settings.load_format == "dummy")
-        self.connections = WorkerConnections(dispatcher, Network(settings), membership)
+        self._pacer = Pacer()
+        self.connections = WorkerConnections(dispatcher, Network(settings), membership, self._pacer.note_lag)
         self.totals = Totals(numbers, dispatcher, self._own_demand)
         of_cluster = ClusterCollector(self.model_name, dispatcher.workers, self.totals)
         self.metrics = Metrics(self.model_name, numbers, of_cluster)
         self.request_log = RequestLog(self.metrics)
-        self.grammar_check, self._pacer = GrammarCheck(text.folder), Pacer()
+        self.grammar_check = GrammarCheck(text.folder)
         self._tracing = Tracing("router", settings.otlp_traces_endpoint)
         self._last_info: ModelInfo | None = None
         self._had_worker_at = -math.inf

@@ -99,6 +99,9 @@ class AttachResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
+    sent_at: _builtins.float
+    """By the worker's own clock. Its differences show a router whether it reads late."""
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """Only in the first message."""
@@ -120,10 +123,11 @@ class AttachResponse(_message.Message):
         load: Global___WorkerLoad | None = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
         cache: Global___CacheNews | None = ...,
+        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "events", b"events", "info", b"info", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "events", b"events", "info", b"info", "load", b"load", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
