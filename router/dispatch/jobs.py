@@ -53,7 +53,7 @@ class Output(Protocol):
     def fail(self, error: KvrelayError) -> None: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Assignment:
     """One placement of a job on one worker."""
 
@@ -77,7 +77,7 @@ class Assignment:
         return self is job.owner and not (self.hands_off or self.isolated or job.receiver or job.source)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     id: str
     sequence: pb.SequenceSpec  # Grows as tokens come.

@@ -1,11 +1,13 @@
 """One completion: tokens go in as workers report them, and what the client has not read piles up.
 
-Stopping is decided as tokens go in, so a slow reader delays nobody. It gets fewer, longer parts.
+Stopping is decided as tokens go in, so a slow reader delays nobody. It gets fewer, longer parts. Tokens that
+cannot end the completion become text only when they are read, since several at once cost much less.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -23,7 +25,7 @@ from router.text.detokenize import Detokenizer, StopStrings, UnspacedDetokenizer
 from router.text.markup import MarkupParser
 from router.text.model_text import ModelText
 
-_TOKENS_TO_ANNOUNCE = 32
+_MOST_DEFERRED = 32
 
 
 class Unread(NamedTuple):
@@ -32,6 +34,17 @@ class Unread(NamedTuple):
 
 
 class Choice:
+    # All that most tokens touch. Among hundreds of streams, each further object is a miss in the CPU's cache.
+    __slots__ = (
+        "__dict__",
+        "_deferrable",
+        "_deferred",
+        "_last_token_at",
+        "_metrics",
+        "_stop_ids",
+        "announced",
+    )
+
     def __init__(
         self,
         index: int,
@@ -43,7 +56,9 @@ class Choice:
     ) -> None:
         """`announce` is told of the first news, and of much more, with the number of new tokens."""
         self.prompt, self.timeline = prompt, Timeline(caller.arrived)
-        self.generated = self.cached_tokens = 0
+        self._added = self.cached_tokens = 0
+        self._deferred: list[int] = []
+        self._deferrable, self._last_token_at = 0, 0.0
         self.reasoning_tokens = 0  # Those generated up to the last that gave some thinking.
         self.cached_delivered = 0  # Of the tokens that it was resumed after.
         self.announced = 0  # Of the unread tokens.
@@ -61,7 +76,7 @@ class Choice:
         self._options = options = prompt.options
         self._detokenizer, self._stop_ids = (
             _detokenizer_for(prompt, text),
-            frozenset(prompt.sampling.stop_token_ids),
+            _shared(frozenset(prompt.sampling.stop_token_ids)),
         )
         self._stops = (
             StopStrings(options.stop, keeps_stop=options.include_stop_str_in_output) if options.stop else None
@@ -78,6 +93,10 @@ class Choice:
         self._scores: list[tuple[bytes, int]] = []
         self._max_tokens = prompt.max_tokens
         self._min_tokens, self._is_scored = prompt.sampling.min_tokens, prompt.sampling.HasField("logprobs")
+
+    @property
+    def generated(self) -> int:
+        return self._added + len(self._deferred)
 
     @property
     def usage(self) -> Usage:
@@ -109,7 +128,12 @@ class Choice:
     @property
     def has_news(self) -> bool:
         unread = self._unread
-        return bool(unread.token_ids or unread.finish_reason or (self._texts and self.delivered is not None))
+        return bool(
+            self._deferred
+            or unread.token_ids
+            or unread.finish_reason
+            or (self._texts and self.delivered is not None)
+        )
 
     def hold_calls(self) -> None:
         if self._parser:
@@ -130,12 +154,22 @@ class Choice:
             self.timeline.kv_arrived = time.monotonic()
 
     def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
-        now, timeline = time.monotonic(), self.timeline
-        if timeline.second_token:
-            self._metrics.next_tokens(len(token_ids), now - timeline.last_token)
-        else:
-            self._begin(len(token_ids), report, now)
+        now, count, deferred = time.monotonic(), len(token_ids), self._deferred
+        gap, self._last_token_at = now - self._last_token_at, now
+        if len(deferred) + count <= self._deferrable and self._stop_ids.isdisjoint(token_ids):
+            self._metrics.next_tokens(count, gap)
+            deferred += token_ids
+            if not self.announced:
+                self.announced = count
+                self.announce(self, count)
+            return False
+        timeline = self.timeline
         timeline.last_token = now
+        if timeline.second_token:
+            self._metrics.next_tokens(count, gap)
+        else:
+            self._begin(count, report, now)
+        self._add_deferred()
         if self._is_scored and report.scores:
             for token_id, score in zip(token_ids, report.scores, strict=False):
                 if not self.finish_reason:
@@ -145,12 +179,11 @@ class Choice:
             for token_id in token_ids:
                 if not self.finish_reason:
                     self._add(token_id)
+        self._count_deferrable()
         unannounced = len(self._unread.token_ids) - self.announced
         if self.finish_reason:
             new_tokens = self.generated - len(self.delivered or ())
             self._metrics.finished(self.finish_reason, timeline, self.usage, new_tokens)
-        elif self.announced and unannounced < _TOKENS_TO_ANNOUNCE:
-            return False
         self.announced += unannounced
         self.announce(self, unannounced)
         return self.finish_reason is not None
@@ -164,6 +197,9 @@ class Choice:
         self.announce(self, 0)
 
     def take_unread(self) -> Unread:
+        if self._deferred:
+            self._add_deferred()
+            self._count_deferrable()
         part, self._unread = self._unread, Completion(index=self._unread.index)
         part.text, part.reasoning, self.announced = "".join(self._texts), "".join(self._thoughts), 0
         if len(part.tool_calls) > 1:
@@ -177,21 +213,30 @@ class Choice:
         if timeline.first_token:
             timeline.second_token = now
             self._metrics.second_token(timeline)
-            self._metrics.next_tokens(count, now - timeline.last_token)
+            self._metrics.next_tokens(count, now - timeline.first_token)
             return
-        timeline.first_token = timeline.last_token = now
+        timeline.first_token = now
         self.prompt.scores += report.prompt_scores
         self._metrics.first_token(timeline, self.usage)
         if not self._max_tokens:
             self._finish("length")
 
+    def _count_deferrable(self) -> None:
+        needs_each = self._stops or self._repetition or self._is_scored or not self.timeline.second_token
+        self._deferrable = 0 if needs_each else min(_MOST_DEFERRED, self._max_tokens - self._added - 1)
+
+    def _add_deferred(self) -> None:
+        for token_id in self._deferred:
+            self._add(token_id)
+        self._deferred.clear()
+
     def _add(self, token_id: int) -> None:
-        self.generated += 1
+        self._added += 1
         self._unread.token_ids.append(token_id)
         is_stop_token, is_repeating = token_id in self._stop_ids, False
-        is_last = is_stop_token or self.generated == self._max_tokens
+        is_last = is_stop_token or self._added == self._max_tokens
         if self._repetition and not is_last:
-            is_last = is_repeating = self._repetition.add(token_id) and self.generated >= self._min_tokens
+            is_last = is_repeating = self._repetition.add(token_id) and self._added >= self._min_tokens
         text = ""
         if self._detokenizer:
             if not is_stop_token or self._options.include_stop_str_in_output:
@@ -205,7 +250,7 @@ class Choice:
         ):
             text += marker
         self._offset += len(text)
-        if self._stops and self.generated > self._min_tokens:
+        if self._stops and self._added > self._min_tokens:
             text = self._until_stop(self._stops, text, is_last)
             is_last = is_last or self.stop_reason is not None
         elif self._parser:
@@ -226,7 +271,7 @@ class Choice:
         """The thinking and the calls in `text` go straight to what is unread."""
         parser.add(text, unread := self._unread, is_last=is_last)
         if unread.reasoning:
-            self.reasoning_tokens = self.generated
+            self.reasoning_tokens = self._added
             if self._options.include_reasoning:
                 self._thoughts.append(unread.reasoning)
         answer, unread.text, unread.reasoning = unread.text, "", ""
@@ -256,6 +301,12 @@ class Choice:
         part.usage, part.seed, part.stop_reason = self.usage, self.prompt.sampling.seed, self.stop_reason
         part.timings, part.request_id = self.timeline.timings(), self._request_id
         part.numerics_changed = self.origin is not None and self.origin.numerics_id == MIXED
+
+
+@lru_cache(16)
+def _shared(stop_ids: frozenset[int]) -> frozenset[int]:
+    """Most requests have the same."""
+    return stop_ids
 
 
 def _joined(parts: list[ToolCall]) -> ToolCall:
