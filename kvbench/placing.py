@@ -1,60 +1,109 @@
-"""`python -m kvbench.placing`: the time of one placement, among ever more workers."""
+"""`python -m kvbench.placing`: the dispatcher's CPU time for a placement and a token, among ever more workers.
+
+It is the thread's own time, so another process on the core does not count.
+"""
 
 import math
 import random
 import time
 from typing import Any
-from unittest.mock import Mock
 
 from kvrelay.figures import percentiles, print_table
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.dispatcher import Dispatcher, Patience
-from router.dispatch.jobs import Job
+from router.dispatch.jobs import Job, Origin
 from router.dispatch.prefix import Prefix
 from router.dispatch.workers import WorkerView
 
 _COST = (0.006, 2e-5, 5e-6, 4e-8, 1e-9)
 _TARGETS = pb.Targets(first_token_seconds=1, per_token_seconds=0.03)
-_JOBS, _PROMPT_TOKENS, _BLOCK_SIZE = 500, 4096, 16
+_JOBS, _PROMPT_TOKENS, _BLOCK_SIZE, _PLACES = 1000, 4096, 16, 256
+_STREAMS, _STEPS = 64, 200
 
 
-def seconds_per_placement(workers: int) -> list[float]:
-    """Every worker has the prompts' common start, and one has half of each."""
+class _Discard:
+    """An `Output`."""
+
+    def push(self, token_ids: list[int], report: pb.Event.Tokens) -> bool:
+        return False
+
+    def set_origin(self, origin: Origin) -> None:
+        pass
+
+
+def seconds_per_placement(workers: int, *, is_full: bool = False) -> list[float]:
+    """Every worker has the prompts' common start, and one has half of each.
+
+    If it `is_full`, each job first finds no place, and is placed on the report of a worker that has one.
+    """
     rng, dispatcher = random.Random(0), Dispatcher("adaptive", Patience(math.inf, math.inf), 0)
     start, views, times = rng.choices(range(30_000), k=256), [], []
     for index in range(workers):
-        views.append(view := _worker(rng, index))
+        views.append(view := _worker(rng, index, is_full))
         dispatcher.add_worker(view)
         dispatcher.workers.note_cache(view, pb.CacheNews(stored=Prefix(start, "").hashes(_BLOCK_SIZE)))
-    output: Any = Mock()
     for index in range(_JOBS):
-        prompt = start + rng.choices(range(30_000), k=_PROMPT_TOKENS - len(start))
-        names = (prefix := Prefix(prompt, "")).hashes(_BLOCK_SIZE)
+        job = _job(index, start + rng.choices(range(30_000), k=_PROMPT_TOKENS - len(start)))
+        names, freed = job.prefix.hashes(_BLOCK_SIZE), rng.choice(views)
         dispatcher.workers.note_cache(rng.choice(views), pb.CacheNews(stored=names[: len(names) // 2]))
-        sequence = pb.SequenceSpec(token_ids=prompt, prompt_length=len(prompt), targets=_TARGETS)
-        sequence.sampling.max_tokens = 256
-        job, started = Job(str(index), sequence, output, prefix=prefix), time.perf_counter()
+        before, after = pb.AttachResponse(load=freed.load), pb.AttachResponse(load=freed.load)
+        after.load.running -= is_full
+        started = time.thread_time()
         dispatcher.submit([job])
-        times.append(time.perf_counter() - started)
+        if is_full:
+            dispatcher.on_report(freed, after, 0)
+        times.append(time.thread_time() - started)
         assert job.owner
         dispatcher.cancel([job.id])
+        dispatcher.on_report(freed, before, 0)
+        for view in dispatcher.take_addressees():
+            view.take_outbox()
     return times
 
 
-def _worker(rng: random.Random, index: int) -> WorkerView:
-    limits: Any = {"max_sequences": 256, "max_step_tokens": 2048, "max_sequence_tokens": 8192}
+def seconds_per_token(workers: int) -> float:
+    """From the bytes of a step's report to `Output.push`."""
+    rng, dispatcher = random.Random(0), Dispatcher("adaptive", Patience(math.inf, math.inf), 0)
+    dispatcher.add_worker(view := _worker(rng, 0, False))
+    dispatcher.submit(jobs := [_job(index, [index] * 16) for index in range(_STREAMS)])
+    for index in range(1, workers):
+        dispatcher.add_worker(_worker(rng, index, False))
+    times = []
+    for position in range(16, 16 + _STEPS):
+        tokens = pb.Event.Tokens(position=position, token_ids=[1000])
+        events = [pb.Event(key=job.owner.key, tokens=tokens) for job in jobs if job.owner]
+        message, started = pb.AttachResponse(events=events).SerializeToString(), time.thread_time()
+        dispatcher.on_report(view, pb.AttachResponse.FromString(message), 0)
+        times.append((time.thread_time() - started) / _STREAMS)
+    assert all(job.length == 16 + _STEPS for job in jobs)
+    return percentiles(times, 50)[0]
+
+
+def _job(index: int, prompt: list[int]) -> Job:
+    sequence = pb.SequenceSpec(token_ids=prompt, prompt_length=len(prompt), targets=_TARGETS)
+    sequence.sampling.max_tokens = 256
+    output: Any = _Discard()
+    return Job(f"cmpl-{index:024x}", sequence, output, prefix=Prefix(prompt, ""))
+
+
+def _worker(rng: random.Random, index: int, is_full: bool) -> WorkerView:
+    limits: Any = {"max_sequences": _PLACES, "max_step_tokens": 2048, "max_sequence_tokens": 8192}
     info = pb.WorkerInfo(
         id=str(index), role=("prefill", "decode")[index % 2], block_size=_BLOCK_SIZE, **limits
     )
     streams = rng.randrange(100) * (index % 2)
     load = pb.WorkerLoad(running=streams, streams=streams, stream_tokens=streams * 1000, step_cost=_COST)
-    load.kv_blocks_spare = 10_000
+    load.kv_blocks_spare, load.running = 10_000, _PLACES if is_full else streams
     return WorkerView(str(index), info, load)
 
 
 if __name__ == "__main__":
     rows = []
-    for count in (2, 24, 1000, 10_000):
-        figures = percentiles(seconds_per_placement(count), 50, 99)
-        rows.append((str(count), *(f"{seconds * 1e6:.0f}" for seconds in figures)))
-    print_table(["Workers", "Median, µs", "p99, µs"], rows)
+    for count in (2, 10, 24, 1000, 10_000):
+        figures = [
+            f"{seconds * 1e6:.0f}"
+            for is_full in (False, True)
+            for seconds in percentiles(seconds_per_placement(count, is_full=is_full), 50, 99)
+        ]
+        rows.append((str(count), *figures, f"{seconds_per_token(count) * 1e6:.2f}"))
+    print_table(["Workers", "Median, µs", "p99, µs", "When full: median", "p99", "A token, µs"], rows)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,8 @@ from router.dispatch.workers import WorkerView
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
-_VISITS_AT_ONCE = 16
+# Hundreds of handshakes at once would all time out. One that hangs gives up its turn, and goes on.
+_DIALS_AT_ONCE, _TURN_SECONDS = 32, 1
 _DRAIN = pb.Command(drain=pb.Command.Drain())
 _RESET = pb.Command(reset_prefix_cache=pb.Command.ResetPrefixCache())
 # It still hears at once that the worker drains, and that it has drained.
@@ -47,6 +48,7 @@ class WorkerConnections:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._resets: set[asyncio.Task[None]] = set()
         self._links: dict[WorkerView, _Link] = {}
+        self._dials = asyncio.Semaphore(_DIALS_AT_ONCE)
 
     def connect(self, addresses: Collection[str], others: Mapping[str, str] | None = None) -> None:
         """Keeps trying `addresses`. `others` has the role of each worker that is left to other routers.
@@ -124,18 +126,29 @@ class WorkerConnections:
         self, addresses: Collection[str], act: Callable[[WorkerView, Any], Awaitable[None]]
     ) -> None:
         """Links to each worker for just as long as `act` takes."""
-        turns = asyncio.Semaphore(_VISITS_AT_ONCE)
 
         async def visit(address: str) -> None:
-            async with turns, self._network.channel(address) as channel:
-                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
-                try:
-                    if (hello := await call.read()) is not grpc.aio.EOF:
+            try:
+                async with self._attached(address) as (call, hello):
+                    if hello:
                         await act(WorkerView(address, hello.info, hello.load), call)
-                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                    log.warning("no link to the worker at %s: %s", address, await call.details())
+            except grpc.aio.AioRpcError as error:
+                log.warning("no link to the worker at %s: %s", address, error.details())
+            except asyncio.InvalidStateError:  # It is on its way out.
+                pass
 
         await asyncio.gather(*map(visit, addresses))
+
+    @asynccontextmanager
+    async def _attached(self, address: str) -> AsyncIterator[tuple[Any, pb.AttachResponse | None]]:
+        """The call, and the worker's greeting, unless it is on its way out."""
+        async with AsyncExitStack() as stack:
+            async with self._dials:
+                channel = await stack.enter_async_context(self._network.channel(address))
+                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
+                stack.callback((greeting := asyncio.ensure_future(call.read())).cancel)
+                await asyncio.wait([greeting], timeout=_TURN_SECONDS)
+            yield call, await greeting or None
 
     def _follow_lists(self, link: _Link) -> None:
         worker = link.worker
@@ -156,35 +169,29 @@ class WorkerConnections:
                 log.warning("no link to the worker at %s: %s", address, details)
 
         while address in self._listed:
-            async with self._network.channel(address) as channel:
-                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
-                try:
-                    hello = await anext(reports := aiter(call))
-                    version = hello.info.protocol_version
-                    members = (one.info for one in self._dispatcher.workers.samples)
-                    if abs(version - PROTOCOL_VERSION) > 1:
-                        complain(version, f"it speaks protocol {version}, too far from {PROTOCOL_VERSION}")
-                    elif reason := self._membership.why_refused(hello.info, members):
+            try:
+                async with self._attached(address) as (call, hello):
+                    if hello and (reason := self._why_refused(hello.info)):
                         complain(reason, reason)
-                    else:
+                    elif hello:
                         causes_logged.clear()
-                        worker = WorkerView(address, hello.info, hello.load)
-                        await self._converse(worker, call, reports)
-                except StopAsyncIteration:  # It is on its way out.
-                    pass
-                except grpc.aio.AioRpcError as error:
-                    # A worker that has drained stays listed for a moment. A refusal is from its successor.
-                    has_drained = worker and worker.load.draining and not worker.sequences
-                    if not has_drained or error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                        complain(error.code(), error.details())
-                except Exception:
-                    log.exception("dropped the link to %s", address)
+                        await self._converse(worker := WorkerView(address, hello.info, hello.load), call)
+            except grpc.aio.AioRpcError as error:
+                # A worker that has drained stays listed for a moment. A refusal is from its successor.
+                has_drained = worker and worker.load.draining and not worker.sequences
+                if not has_drained or error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    complain(error.code(), error.details())
+            except Exception:
+                log.exception("dropped the link to %s", address)
             await asyncio.sleep(_RETRY_SECONDS)
         del self._tasks[address]
 
-    async def _converse(
-        self, worker: WorkerView, call: Any, reports: AsyncIterator[pb.AttachResponse]
-    ) -> None:
+    def _why_refused(self, info: pb.WorkerInfo) -> str | None:
+        if abs(info.protocol_version - PROTOCOL_VERSION) > 1:
+            return f"it speaks protocol {info.protocol_version}, too far from {PROTOCOL_VERSION}"
+        return self._membership.why_refused(info, (one.info for one in self._dispatcher.workers.samples))
+
+    async def _converse(self, worker: WorkerView, call: Any) -> None:
         dispatcher = self._dispatcher
         if worker.id in dispatcher.workers.by_id:
             return  # It is listed under two addresses.
@@ -197,7 +204,7 @@ class WorkerConnections:
         try:
             self.membership_changed.set()
             self.flush()
-            async for report in reports:
+            while (report := await call.read()) is not grpc.aio.EOF:
                 dispatcher.on_report(worker, report, time.monotonic())
                 self.flush()
                 if worker.is_retired:

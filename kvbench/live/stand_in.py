@@ -68,7 +68,7 @@ class StandIn(stubs.WorkerServiceServicer):
         self._waiting: dict[str, _Sequence] = {}
         self._running: dict[str, _Sequence] = {}
         self._held: dict[str, _Sequence] = {}  # Before or after a transfer.
-        self._is_draining = False
+        self.is_draining = False
         self._next_step: asyncio.TimerHandle | None = None
         self._reports = Reports()
         self._reporter = Reporter(self._reports, self._load)
@@ -104,7 +104,7 @@ class StandIn(stubs.WorkerServiceServicer):
             self._go_on()
 
     def _is_drained(self) -> bool:
-        return self._is_draining and not (self._waiting or self._running or self._held)
+        return self.is_draining and not (self._waiting or self._running or self._held)
 
     def _load(self) -> pb.WorkerLoad:
         running, waiting = len(self._running) + len(self._held), len(self._waiting)
@@ -116,7 +116,7 @@ class StandIn(stubs.WorkerServiceServicer):
             steps=self._steps,
             tokens_generated=self.tokens,
             step_cost=_STEP_COST,
-            draining=self._is_draining,
+            draining=self.is_draining,
         )
 
     def _handle(self, router: Hashable, key: str, command: pb.Command) -> None:
@@ -141,7 +141,7 @@ class StandIn(stubs.WorkerServiceServicer):
             case "reset_prefix_cache":
                 self.resets += 1
             case "drain":
-                self._is_draining = True
+                self.is_draining = True
                 self._reports.owe_news_to_all()
 
     def _tell(self, router: Hashable, **event: Any) -> None:

@@ -1,12 +1,15 @@
 """The registry against real Redis servers. `tests/kvctl/test_peers_failover.py` has a whole cluster."""
 
 import asyncio
+import math
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
 
 from kvbench.chaos.relay import Relay
 from kvbench.chaos.sites import unused_ports
+from kvrelay import division, redis_user, registry
 from kvrelay.errors import StartupError
 from kvrelay.registry import Registry
 from tests.support.cluster import until
@@ -50,7 +53,7 @@ async def test_all_leave_a_primary_that_became_a_replica_even_if_it_gets_no_news
         stack.callback((name := Relay(port := next(ports), old.port)).close)
         url = f"redis://127.0.0.1:{port}"
         in_background(Registry(url, "m").hold_lease("early"))
-        in_background(Registry(url, "m").watch(seen.update))
+        in_background(Registry(url, "m").watch(lambda share, _: seen.update(share)))
         await until(lambda: seen == {"early"})
         name.target_port = new.port
         old.replicaof("127.0.0.1", next(ports))
@@ -77,3 +80,34 @@ def test_a_redis_cluster_is_refused_by_name_unless_one_node_has_all_the_keys(new
     check(first)
     with pytest.raises(StartupError, match="names a Redis Cluster"):
         check(second)
+
+
+async def test_routers_divide_the_workers_and_take_over_from_one_that_leaves(
+    new_redis, in_background, monkeypatch
+):
+    monkeypatch.setattr(division, "WORKERS_PER_ROUTER", 4)
+    monkeypatch.setattr(redis_user, "_PERIOD_SECONDS", 0.05)
+    monkeypatch.setattr(registry, "_ROUTER_MEMORY_SECONDS", 0.1)
+    server, told = new_redis(), {}
+    roles = {f"{role}{index}:1": role for role in ("prefill", "decode") for index in range(6)}
+    for address, role in roles.items():
+        in_background(Registry(server.url, "m").hold_lease(address, f"{role}/weights"))
+    server.zadd("kvrelay:workers:m", {"old:1": math.inf})  # As the last release does, with no kind.
+
+    def watch(name):
+        return Registry(server.url, "m").watch(lambda *lists: told.update({name: lists}))
+
+    def watchers():
+        return Counter(address for share, _ in told.values() for address in share)
+
+    in_background(watch("first"))
+    in_background(watch("second"))
+    leaving = asyncio.create_task(watch("third"))
+    await until(lambda: len(told) == 3 and all(others for _, others in told.values()))
+    await until(lambda: min(watchers()[address] for address in [*roles, "old:1"]) >= 2)
+    for share, others in told.values():
+        assert {roles.get(address) for address in share} == {"prefill", "decode", None}
+        assert others.items() <= roles.items()
+    leaving.cancel()
+    await asyncio.wait([leaving])
+    await until(lambda: len(told["first"][0]) == len(told["second"][0]) == 13, 4)

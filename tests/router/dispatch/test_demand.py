@@ -64,3 +64,16 @@ async def test_a_router_is_ready_from_its_first_worker_until_requests_would_no_l
         assert await answers() == [200, 200, 503]
         await until(lambda: router.why_refusing)
         assert await answers() == [200, 503, 503]
+
+
+@pytest.mark.parametrize("placement", ["adaptive", "colocated"])
+@pytest.mark.parametrize("others", [{"prefill": 2, "decode": 2, "throughput": 2}, {"": 6}])
+def test_a_routers_share_stands_for_the_whole_pool(placement, others):
+    def three():
+        busy = {"running": 4, "prompt_share": 0.5}
+        return [worker(role, **busy) for role in ("prefill", "decode", "throughput")]
+
+    of_all = pool_demands(placement, three() + three() + three(), [], TARGETS)
+    for role, demand in pool_demands(placement, three(), [], TARGETS, others).items():
+        assert demand.running == pytest.approx(of_all[role].running)
+        assert demand.running > 0
