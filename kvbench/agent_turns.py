@@ -17,7 +17,7 @@ import httpx
 import uvloop
 from huggingface_hub import snapshot_download
 
-from kvbench.live.router_load import start_router
+from kvbench.live.router_process import start_router
 from kvrelay.config import load_settings
 from kvrelay.figures import print_table
 

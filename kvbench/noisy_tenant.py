@@ -22,7 +22,7 @@ import uvloop
 from kvbench.chaos.model import write_model
 from kvbench.live import noise
 from kvbench.live.noise import Caller
-from kvbench.live.router_load import start_router
+from kvbench.live.router_process import start_router
 from kvrelay.config import load_settings
 from kvrelay.errors import KvrelayError
 from kvrelay.figures import Figure, percentiles, print_table

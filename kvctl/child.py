@@ -46,12 +46,12 @@ def _run_router(launch: Launch, supervisor: Supervisor) -> None:
     from kvctl.processes.router_process import run_router
 
     async def find_workers(router: Any) -> None:
-        addresses = await asyncio.to_thread(supervisor.receive)
-        router.connect(addresses)
+        addresses, others = await asyncio.to_thread(supervisor.receive)
+        router.connect(addresses, others)
         await router.wait_for_workers(len(addresses))
         supervisor.tell(**router.urls)
         while True:
-            router.connect(await asyncio.to_thread(supervisor.receive))
+            router.connect(*await asyncio.to_thread(supervisor.receive))
             if launch.answers:
                 supervisor.tell(**router.facts())
 

@@ -211,22 +211,25 @@ def transports(
 @bench.command()
 def router(
     model: Annotated[str, typer.Argument(help="Only its tokenizer and chat template are used.")],
-    streams: Annotated[int, typer.Option(min=2, max=4000, help="Streams at once.")] = 500,
+    streams: Annotated[int, typer.Option(min=2, max=4000, help="Streams at once.")] = 768,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to time each API.")] = 8,
     requests: Annotated[
         int, typer.Option(min=1, help="Short requests over which to watch memory.")
     ] = 100_000,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a router on one core, against stand-in workers that answer at once."""
+    """Measure a router on one core, against stand-in workers."""
     import uvloop
 
     import kvbench.live.router_load
+    import kvbench.live.streaming
     from kvctl.processes.model_files import locate_model
 
     settings = _settings(model=model, load_format="dummy", port=0, grpc_port=0)
+    folder = locate_model(settings, weights=False)
+    figures = uvloop.run(kvbench.live.streaming.measure(settings, folder, streams, seconds))
     _print(
-        uvloop.run(kvbench.live.router_load.measure(settings, locate_model(settings), streams, requests)),
-        as_json,
+        figures + uvloop.run(kvbench.live.router_load.measure(settings, folder, streams, requests)), as_json
     )
 
 

@@ -40,7 +40,9 @@ class ApiProcess:
         self._router = Router(settings, text, self.numbers)
         frontend = Frontend(self._router, settings, ports)
         self.serve, self.wait_for_workers = frontend.serve, frontend.wait_for_workers
-        self.connect = self._router.connections.connect
+
+    def connect(self, addresses: list[str], others: dict[str, str]) -> None:
+        self._router.connections.connect(addresses, others)
 
     def facts(self) -> dict[str, Any]:
         return {"linked": self._router.connections.addresses, "demand": self._router.totals.demand()}

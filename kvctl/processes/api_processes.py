@@ -31,7 +31,7 @@ class ApiProcesses:
         http, grpc = (one.fileno() for one in self._ports)
         shared = Shared(numbers=self.numbers.descriptor, http=http, grpc=grpc)
         self._launch = launch.model_copy(update={"shared": shared})
-        self._addresses: list[str] = []
+        self._workers: tuple[list[str], dict[str, str]] = [], {}
         self._facts: dict[Child, dict[str, Any]] = {}  # Of those that serve.
         self._has_started = False
 
@@ -46,10 +46,10 @@ class ApiProcesses:
         while not self._has_started or min(self._lifecycle.worker_counts) < count:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_SECONDS)
 
-    def connect(self, addresses: list[str]) -> None:
-        self._addresses = addresses
+    def connect(self, addresses: list[str], others: dict[str, str]) -> None:
+        self._workers = addresses, others
         for child in self._facts:
-            child.tell(addresses)
+            child.tell_workers(addresses, others)
 
     def facts(self) -> dict[str, Any]:
         """As of the list of workers before the last."""
@@ -59,10 +59,10 @@ class ApiProcesses:
 
     async def _start(self, index: int) -> Child:
         child = await Child.spawn("router", self._launch.model_copy(update={"index": index}))
-        child.tell([])
+        child.tell_workers([])
         await child.ready()
         self._facts[child] = {}
-        child.tell(self._addresses)
+        child.tell_workers(*self._workers)
         return child
 
     async def _keep(self, index: int, child: Child | None) -> None:

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ class Child:
         assert self.process.stdin
         if not self.process.stdin.is_closing():
             self.process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    def tell_workers(self, addresses: list[str], others: Mapping[str, str] | None = None) -> None:
+        """To a router: its own workers, and the role of each that is left to other routers."""
+        self.tell([addresses, others or {}])
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -161,7 +161,7 @@ class _Cluster:
         assert self._router
         self._addresses.pop(worker, None)
         self._addresses |= {worker: address} if address else {}
-        self._router.tell(list(self._addresses.values()))
+        self._router.tell_workers(list(self._addresses.values()))
 
     async def _spawn(self, kind: str, index: int) -> Child:
         launch = self._launch.model_copy(update={"index": self._first_ranks[index]})
@@ -178,7 +178,7 @@ async def _start_up(
     async def follow(worker: Child) -> None:
         addresses[worker] = await address_of(worker)
         if len(addresses) == len(workers):
-            router.tell(list(addresses.values()))
+            router.tell_workers(list(addresses.values()))
         raise StartupError(f"{await worker.ended()} while the others were starting")
 
     tasks: list[asyncio.Task[Any]] = [

@@ -51,7 +51,7 @@ class Member:
 
     async def report(self, workers: list[str] | None = None) -> Report:
         if workers is not None and self._child and self._template.kind == "router" and self._report.said:
-            self._child.tell(workers)
+            self._child.tell_workers(workers)
         return self._report
 
     async def drain(self) -> None:
@@ -87,7 +87,7 @@ class Member:
         try:
             self._report.pid = child.process.pid
             if self._template.kind == "router":
-                child.tell([])
+                child.tell_workers([])
                 said = await child.ready()
             else:
                 pin = partial(store.pin_weights, self._deployment, self._template)

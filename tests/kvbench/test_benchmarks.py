@@ -91,10 +91,13 @@ def test_gpu_check_goes_on_past_failures_and_shows_misses(capsys):
     assert check(parts[2:])
 
 
-def test_bench_router_streams_on_both_apis_and_watches_memory(tiny):
-    result = run("bench", "router", tiny, "--streams", 4, "--requests", 20, "--json")
+@pytest.mark.long
+def test_bench_router_streams_on_every_api_and_watches_memory():
+    result = run("bench", "router", SMOL, "--streams", 4, "--seconds", 1, "--requests", 20, "--json")
     scores = {figure["name"]: figure["score"] for figure in map(json.loads, result.stdout.splitlines())}
-    assert list(scores)[:3] == ["HTTP, 4 streams", "gRPC, 4 streams", "memory after 4 requests"]
+    apis = [f"{api}, 4 streams" for api in ("HTTP", "Responses", "Messages", "gRPC")]
+    assert list(scores)[:6] == [*apis, "not spread", "memory after 4 requests"]
+    del scores["not spread"]  # It may be below the clock's resolution.
     assert all(score > 0 for score in scores.values())
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from kvctl.processes.default_workers import visible_gpus, with_default_workers
+from kvctl.processes.default_workers import api_server_count, visible_gpus, with_default_workers
 from kvrelay.config import load_settings
+from kvrelay.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -35,3 +36,17 @@ def test_a_count_in_the_environment_is_given_too(monkeypatch):
 def test_gpus_are_counted_as_torch_counts_them(monkeypatch):
     monkeypatch.setattr("ctypes.CDLL", lambda name: None)
     assert visible_gpus() == torch.cuda.device_count()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cores", "gpus", "count"),
+    [
+        ({}, 64, 8, 1),
+        ({"prefill_workers": 3, "decode_workers": 5}, 64, 8, 2),
+        ({"prefill_workers": 3, "decode_workers": 5}, 6, 8, 1),
+        ({"prefill_workers": 3, "decode_workers": 5}, 64, 0, 1),
+        ({"api_server_count": 3}, 2, 0, 3),
+    ],
+)
+def test_api_processes_fit_the_gpu_workers(flags, cores, gpus, count):
+    assert api_server_count(Settings(model="m", **flags), cores, lambda: gpus) == count
