@@ -140,10 +140,14 @@ class Attempts:
             if len(self._failures) < len(self._routes):
                 return 0
             error, now = max(self._failures, key=_how_telling), time.monotonic()
+            was_cut = any(map(_was_cut, self._failures))
             self._failures.clear()
             self._routes = [route for route in self._routes if not route.ip]
+            is_first_round = self._give_up_at is None
             self._give_up_at = self._give_up_at or now + self._retry_seconds
-            if _kind_of(error) is errors.UnavailableError and now < self._give_up_at:
+            # A new connection may reach another of a router's processes.
+            is_due = now < self._give_up_at or (is_first_round and was_cut)
+            if _kind_of(error) is errors.UnavailableError and is_due:
                 return _PAUSE_SECONDS
         raise _kind_of(error)(error.details()) from error
 
@@ -166,6 +170,11 @@ def _kind_of(error: grpc.RpcError) -> type[errors.KvrelayError]:
     if error.code() == grpc.StatusCode.CANCELLED:  # A router that stops at once cancels its calls.
         return errors.UnavailableError
     return _ERRORS.get(error.code(), errors.KvrelayError)
+
+
+def _was_cut(error: grpc.RpcError) -> bool:
+    """Whether a connection broke under the call. gRPC tells that from a failure to connect only in words."""
+    return (error.details() or "").startswith(("Stream removed", "Socket closed", "recvmsg"))
 
 
 def _how_telling(error: grpc.RpcError) -> tuple[bool, bool]:

@@ -49,7 +49,9 @@ class Detokenizer:
         self._pending.append(token_id)
         try:
             text = stream.step(self._tokenizer, token_id)
-            self._follows_text = bool(text) and _REPLACEMENT not in text and not _BYTE_TOKEN.fullmatch(token)
+            self._follows_text = _REPLACEMENT not in (text or _REPLACEMENT) and not _BYTE_TOKEN.fullmatch(
+                token
+            )
         except Exception:  # Untyped. A stray byte made the decoder change text that was already sent.
             text = self.flush()
             self._start_after(self._pending)

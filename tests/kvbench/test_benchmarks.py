@@ -19,7 +19,7 @@ from kvplan.costs.shapes import model_folder
 from kvrelay.errors import StartupError
 from kvrelay.figures import Figure
 from kvrelay.settings import Settings
-from tests.support.models import save_tiny_model
+from tests.support.models import SMOLLM, save_tiny_model
 from tests.support.processes import run
 
 
@@ -93,7 +93,7 @@ def test_gpu_check_goes_on_past_failures_and_shows_misses(capsys):
 
 @pytest.mark.long
 def test_bench_router_streams_on_every_api_and_watches_memory():
-    result = run("bench", "router", SMOL, "--streams", 4, "--seconds", 1, "--requests", 20, "--json")
+    result = run("bench", "router", SMOLLM, "--streams", 4, "--seconds", 1, "--requests", 20, "--json")
     scores = {figure["name"]: figure["score"] for figure in map(json.loads, result.stdout.splitlines())}
     apis = [f"{api}, 4 streams" for api in ("HTTP", "Responses", "Messages", "gRPC")]
     assert list(scores)[:6] == [*apis, "not spread", "memory after 4 requests"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
@@ -115,9 +116,15 @@ def test_a_stuck_process_is_replaced(cluster):
 
 def test_sigterm_drains_them_all_and_leaves_none(cluster):
     with ExitStack() as stack:
-        processes = api_processes(cluster)
+        assert len(processes := api_processes(cluster)) == 2
         busy, idle = (client_of(one, cluster, stack) for one in processes)
-        with busy.stream("POST", "/v1/completions", json=LONG | {"max_tokens": 80}) as stream:
+        # A request that is never finished keeps the router up until it has been looked at.
+        holder = stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(cluster.url).port)))
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nx-api-key: a\r\nContent-Length: 9\r\n\r\n"
+        wait_until(lambda: not idle.get("/load").json()["server_load"])
+        holder.sendall(head.encode())
+        wait_until(lambda: idle.get("/load").json()["server_load"])
+        with busy.stream("POST", "/v1/completions", json=LONG | {"max_tokens": 20}) as stream:
             cluster.process.send_signal(signal.SIGTERM)
             wait_until(lambda: idle.get("/health").status_code == 503)
             assert b'"finish_reason":"length"' in stream.read()
