@@ -21,6 +21,7 @@ _MOST_STRETCH = 5
 _CROWDED = 4
 # A running stream migrates only if staying would take this much longer.
 _CLEAR_GAIN = 1.5
+_ROUNDING = 1 + 1e-9
 
 
 def choose_adaptively(job: Job, able: Collection[WorkerView]) -> Route | None:
@@ -37,8 +38,14 @@ def choose_adaptively(job: Job, able: Collection[WorkerView]) -> Route | None:
     tokens = min(job.max_length - job.length - 1, _LIKELY_TOKENS)
     least_reply = tokens * min(gaps.values())
     best, route = (math.inf, 0), None
-    for worker in able:
-        first, work, cached = forecast.first_token_on(worker)
+    length, cached_on = job.length, job.cached_on(able)
+    works = {worker: worker.cost.chunk(cached, length - cached) for worker, cached in cached_on.items()}
+    # The likeliest first, so that most can be ruled out by a bound.
+    for worker in sorted(able, key=lambda worker: _WORK_WEIGHT * works[worker] + worker.decode_seconds):
+        work, cached = works[worker], cached_on[worker]
+        if _WORK_WEIGHT * work + worker.decode_seconds + least_reply > best[0] * _ROUNDING:
+            break
+        first = forecast.first_token_on(worker, cached, work)
         if first == math.inf or first + least_reply > best[0]:
             continue
         fits_both = worker.has_room(both := job.demand(cached=cached))
@@ -87,22 +94,20 @@ class _Forecast:
         crowding = step - self.per_token_seconds / 2
         return gap + _CROWDED * crowding if crowding > 0 else gap
 
-    def first_token_on(self, worker: WorkerView) -> tuple[float, float, int]:
-        """The weighted time to it, or infinity for a worker to leave be. Then the work, and cached tokens."""
-        cost, cached = worker.cost, self._job.cached_on(worker)
-        new = self._length - cached
-        work, step = cost.chunk(cached, new), worker.decode_seconds
+    def first_token_on(self, worker: WorkerView, cached: int, work: float) -> float:
+        """The weighted time to it. Infinite if the worker should not have the prompt yet."""
+        cost, new, step = worker.cost, self._length - cached, worker.decode_seconds
         # Beside streams, prompts get only part of each step.
         stretch = 1 + step / cost.slack(step, self.per_token_seconds) if worker.streams else 1
         wait = worker.tokens_ahead_of(new) * cost.token * stretch if worker.prompt_tokens else 0
         # A worker holds no more than it can start in good time, so that the router's queue decides the rest.
         excess = wait - self._first_token_seconds / 2
         if excess > 0 and excess > (_WORK_WEIGHT * cost.chunk(0, cached) if cached else 0):
-            return math.inf, work, cached
+            return math.inf
         if not cost.token and not worker.wants(new):
-            return math.inf, work, cached
+            return math.inf
         first = (wait + step + work * stretch) * (_OUT_OF_ROLE if worker.role == "decode" else 1)
-        return first + (_WORK_WEIGHT - 1) * work, work, cached
+        return first + (_WORK_WEIGHT - 1) * work
 
     def transfer_seconds(self, source: WorkerView, target: WorkerView) -> float:
         pause = self._length * target.link_lag.get(source.id, 0) + target.decode_seconds

@@ -11,12 +11,14 @@ from kvrelay.blocks import in_bounded_group
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.jobs import Job
 from router.dispatch.placement import able_workers
-from router.dispatch.prefix import Prefix, landmarks_among, leading_among
+from router.dispatch.prefix import Prefix, leading_among
 from router.dispatch.workers import WorkerView
 
 # Of each role. The best of this many is close to the best of all.
 _WORKERS_TO_COMPARE = 12
 _FREED_TO_COMPARE = _HOLDERS_TO_REMEMBER = 4
+# The index of holders has only a sample of the blocks, which finds nearly every prefix that is worth finding.
+_TOKENS_PER_LANDMARK = 64
 
 
 @dataclass(eq=False)
@@ -40,16 +42,16 @@ def _traits(worker: WorkerView) -> tuple[object, ...]:
     return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
 
 
-def _to_index(hashes: list[int], worker: WorkerView) -> list[int]:
+def _stride(worker: WorkerView) -> int:
     """With windows or state, a prompt can go on only after certain blocks, so a sample will not do."""
-    return hashes if worker.blocks_to_resume else landmarks_among(hashes, worker.block_size)
+    return 1 if worker.blocks_to_resume else max(1, _TOKENS_PER_LANDMARK // worker.block_size)
 
 
 class Fleet:
     def __init__(self) -> None:
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._kind_of: dict[WorkerView, _Kind] = {}
-        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each indexed block.
+        self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each landmark.
         self.by_id: dict[str, WorkerView] = {}
         self._sum_up()
 
@@ -90,10 +92,11 @@ class Fleet:
         holders, stored, evicted = self._holders, news.stored[:], news.evicted[:]
         worker.cached.difference_update(evicted)
         worker.cached.update(stored)
-        for hashed in _to_index(evicted, worker):
+        stride = _stride(worker)
+        for hashed in [one for one in evicted if not one % stride]:
             if (known := holders.pop(hashed, None)) and known != (worker,):
                 holders[hashed] = tuple(one for one in known if one is not worker)
-        for hashed in _to_index(stored, worker):
+        for hashed in [one for one in stored if not one % stride]:
             holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
 
     def note_room(self, worker: WorkerView) -> None:
@@ -137,7 +140,7 @@ class Fleet:
 
     def _longest_holders(self, prefix: Prefix, like: WorkerView) -> Iterator[WorkerView]:
         holders, size, needed = self._holders, like.block_size, like.blocks_to_resume
-        if count := leading_among(hashes := _to_index(prefix.hashes(size), like), holders):
+        if count := leading_among(hashes := prefix.hashes(size), holders, _stride(like)):
             yield from holders[hashes[count - 1]]
             if needed and (count := prefix.resumable(holders, size, count, needed)):
                 yield from holders[in_bounded_group(hashes[count - 1])]

@@ -1,6 +1,6 @@
 """What the dispatcher knows of each completion, and of its assignments to workers."""
 
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -146,12 +146,17 @@ class Job:
         size = worker.block_size
         return 0 if self.sequence.score_prompt else self.prefix.blocks_among(worker.cached, size) * size
 
-    def cached_on(self, worker: WorkerView) -> int:
-        """The tokens that it would not compute."""
-        if not ((tokens := self.kv_on(worker)) and worker.blocks_to_resume):
-            return tokens
-        size = worker.block_size
-        return self.prefix.resumable(worker.cached, size, tokens // size, worker.blocks_to_resume) * size
+    def cached_on(self, workers: Iterable[WorkerView]) -> dict[WorkerView, int]:
+        """The tokens that each would not compute."""
+        if self.sequence.score_prompt:
+            return dict.fromkeys(workers, 0)
+        prefix, cached = self.prefix, {}
+        for worker in workers:
+            blocks = prefix.blocks_among(worker.cached, size := worker.block_size)
+            if blocks and worker.blocks_to_resume:
+                blocks = prefix.resumable(worker.cached, size, blocks, worker.blocks_to_resume)
+            cached[worker] = blocks * size
+        return cached
 
     def count_loss(self) -> None:
         self._losses, self._length_at_loss = self._recent_losses + 1, self.length

@@ -25,7 +25,7 @@ def choose_route(placement: Placement, job: Job, able: Collection[WorkerView]) -
     if placement == "adaptive" and not job.is_batch:
         return choose_adaptively(job, able)
     prefill_pool = [worker for worker in able if worker.role == "prefill"] if placement == "strict" else []
-    cached = {worker: job.cached_on(worker) for worker in prefill_pool or able if not worker.is_full}
+    cached = job.cached_on(worker for worker in prefill_pool or able if not worker.is_full)
     hungry = [w for w in cached if w.wants(job.length - cached[w], batch=job.is_batch)]
     decoders = (
         [peer for peer in able if peer.role == "decode"] if prefill_pool and job.may_disaggregate else []

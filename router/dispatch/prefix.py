@@ -1,11 +1,8 @@
 """A prompt's blocks, under the hashes by which workers report their caches."""
 
-from bisect import bisect_left
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 
 from kvrelay.blocks import block_hashes, in_bounded_group, root_hash, short_hash
-
-_TOKENS_PER_LANDMARK = 64
 
 
 class Prefix:
@@ -40,12 +37,18 @@ class Prefix:
         return end
 
 
-def leading_among(hashes: Sequence[int], cached: Container[int]) -> int:
-    """It can bisect, since a cache loses a prefix's later blocks first."""
-    return bisect_left(hashes, True, key=lambda hashed: hashed not in cached)
+def leading_among(hashes: Sequence[int], cached: Container[int], stride: int = 1) -> int:
+    """How many are there, up to the last landmark. It can bisect, since a cache loses later blocks first.
 
-
-def landmarks_among(hashes: Iterable[int], block_size: int) -> list[int]:
-    """A sample that workers and prompts agree on. An index of it finds nearly every long prefix."""
-    stride = max(1, _TOKENS_PER_LANDMARK // block_size)
-    return [hashed for hashed in hashes if not hashed % stride]
+    A *landmark* is a hash that `stride` divides. `cached` need have only those.
+    """
+    found, low, high = 0, 0, len(hashes)
+    while low < high:
+        index = middle = (low + high) // 2
+        while index < high and hashes[index] % stride:
+            index += 1
+        if index < high and hashes[index] in cached:
+            found = low = index + 1
+        else:
+            high = middle
+    return found

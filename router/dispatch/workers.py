@@ -51,8 +51,10 @@ class _Promised:
     stream_tokens: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class WorkerView:
+    """It keeps as plain numbers what placement reads, since a message's fields are slow to read."""
+
     address: str
     info: worker_pb2.WorkerInfo
     load: worker_pb2.WorkerLoad
@@ -67,19 +69,42 @@ class WorkerView:
     # Of the last few seconds.
     prompt_share: float = 0
     decode_share: float = 0
+    heard_at: float = 0
+    ticked_at: float = 0
+    _load_at_tick: worker_pb2.WorkerLoad = field(init=False)
     _promised: _Promised = field(default_factory=_Promised)
 
+    # Of `info`.
+    id: str = field(init=False)
+    role: str = field(init=False)  # Adaptive placement may change it.
+    is_for_batch: bool = field(init=False)
+    kv_id: str = field(init=False)
+    block_size: int = field(init=False)
+    blocks_to_resume: int = field(init=False)
+    _max_sequences: int = field(init=False)
+
+    # Of `load`, with what is promised.
+    cost: StepCost = field(init=False)
+    is_draining: bool = field(init=False)
+    is_reserved: bool = field(init=False)  # For a sequence that must run alone.
+    is_full: bool = field(init=False)  # Even for a prompt that preempts batch work.
+    sequences: int = field(init=False)
+    streams: int = field(init=False)  # Interactive sequences that decode here, or will.
+    decode_seconds: float = field(init=False)  # A step of those.
+    prompt_tokens: int = field(init=False)  # Those of interactive sequences, that no step has taken up.
+    _prompts: int = field(init=False)
+    _batch_sequences: int = field(init=False)
+    _blocks_spare: int = field(init=False)
+
     def __post_init__(self) -> None:
-        self.role = self.info.role  # Adaptive placement may change it.
-        self.is_for_batch = self.role == "throughput"
-        # Placement reads these many times, and a message's fields are slow to read.
-        info = self.info
-        self.id, self.kv_id, self.block_size = info.id, info.kv_id, info.block_size
-        self._max_sequences, self._blocks_total = info.max_sequences, info.kv_blocks_total
-        self._cache_blocks = info.kv_blocks_total + info.bounded_blocks_total
-        self.blocks_to_resume = info.blocks_to_resume
-        self._load_at_tick = self.load
-        self.heard_at = self.ticked_at = 0.0
+        info, self._load_at_tick = self.info, self.load
+        self.id, self.role, self.is_for_batch = info.id, info.role, info.role == "throughput"
+        self.kv_id, self.block_size, self.blocks_to_resume = (
+            info.kv_id,
+            info.block_size,
+            info.blocks_to_resume,
+        )
+        self._max_sequences = info.max_sequences
         self.update(self.load)
 
     def update(self, load: worker_pb2.WorkerLoad) -> None:
@@ -143,7 +168,8 @@ class WorkerView:
 
     @property
     def is_cache_full(self) -> bool:
-        return len(self.cached) + self.load.kv_blocks_used >= self._cache_blocks * _NEARLY_FULL
+        blocks = self.info.kv_blocks_total + self.info.bounded_blocks_total
+        return len(self.cached) + self.load.kv_blocks_used >= blocks * _NEARLY_FULL
 
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
         """A worker takes shorter prompts first."""
@@ -163,7 +189,7 @@ class WorkerView:
         left = self._blocks_spare - self._blocks(demand)
         if demand.batch and others and not self.is_for_batch:
             is_within_share = others + 1 <= BATCH_SHARE * self._max_sequences
-            return is_within_share and left >= (1 - BATCH_SHARE) * self._blocks_total
+            return is_within_share and left >= (1 - BATCH_SHARE) * self.info.kv_blocks_total
         return left >= 0 or (preempts and left + self.load.batch_blocks >= 0)
 
     def status(self) -> inference_pb2.WorkerStatus:
@@ -179,16 +205,13 @@ class WorkerView:
     def _add_up(self) -> None:
         load, promised = self.load, self._promised
         self.sequences = load.running + load.waiting + len(self.promised)
-        # Interactive sequences that decode here or will, and their step.
         self.streams = load.streams + promised.streams
         self.decode_seconds = self.cost.decode_step(self.streams, load.stream_tokens + promised.stream_tokens)
-        # Those of interactive sequences, that no step has taken up.
         self.prompt_tokens = load.backlog_tokens - load.batch_backlog_tokens + promised.prompt_tokens
         self._prompts = load.prompts + promised.prompts
         self._batch_sequences = load.batch_sequences + promised.batch_sequences
         self._blocks_spare = load.kv_blocks_spare - promised.blocks
-        self.is_reserved = load.isolating or promised.isolated > 0  # For a sequence that must run alone.
-        # Even for a prompt that preempts batch work.
+        self.is_reserved = load.isolating or promised.isolated > 0
         self.is_full = (
             self.is_reserved or self.sequences - max(0, self._batch_sequences - 1) >= self._max_sequences
         )
