@@ -202,7 +202,14 @@ def values_schema() -> Schema:
         secrets=_only(
             hubToken=_TEXT, apiKeys=_TEXT, tls=_TEXT, clusterTls=_TEXT, redisUrl=_TEXT, cluster=_TEXT
         ),
-        router=_only(replicas=_count(1), image=_only(**image), resources=_only(**amounts), **for_members),
+        router=_only(
+            replicas=_count(1),
+            maxReplicas=_count(0),
+            targetUtilization={"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+            image=_only(**image),
+            resources=_only(**amounts),
+            **for_members,
+        ),
         prefill=_defined("pool"),
         decode=_defined("pool"),
         throughput=_defined("pool"),

@@ -9,6 +9,7 @@ import yaml
 _GROUPS = {
     "deployments": "apps/v1",
     "replicasets": "apps/v1",
+    "horizontalpodautoscalers": "autoscaling/v2",
     "endpointslices": "discovery.k8s.io/v1",
     "ingresses": "networking.k8s.io/v1",
     "networkpolicies": "networking.k8s.io/v1",
@@ -78,6 +79,17 @@ class Api:
     def add_restricted_namespace(self, name):
         self.create("namespaces", None, name, {"pod-security.kubernetes.io/enforce": "restricted"})
         eventually(lambda: self.list("serviceaccounts", name))  # No Pod is admitted until then.
+
+    def add_stand_in_kind(self, kind, plural, group, version):
+        """It accepts any fields."""
+        anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        versions = [{"name": version, "served": True, "storage": True, "schema": anything}]
+        names = {"kind": kind, "plural": plural}
+        spec = {"group": group, "scope": "Namespaced", "names": names, "versions": versions}
+        # The API server wants this of a group under k8s.io.
+        annotations = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
+        metadata = {"name": f"{plural}.{group}", "annotations": annotations}
+        self.create("customresourcedefinitions", None, None, metadata=metadata, spec=spec)
 
     def _call(self, method, path, **options):
         response = self.http.request(method, path, **options)

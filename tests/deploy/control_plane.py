@@ -14,7 +14,8 @@ from tests.support.processes import program
 
 # No node controller, which would evict the Pods of nodes that send no heartbeat.
 _CONTROLLERS = (
-    "deployment,replicaset,serviceaccount,endpointslice,garbagecollector,disruption,persistentvolume-binder"
+    "deployment,replicaset,serviceaccount,endpointslice,garbagecollector,disruption,persistentvolume-binder,"
+    "horizontalpodautoscaling"
 )
 
 
@@ -71,7 +72,12 @@ def control_plane(folder):
         stack.callback(api.http.close)
         eventually(is_ready)
         clients = {"kubeconfig": kubeconfig, "leader_elect": "false", "secure_port": 0}
-        start("kube-controller-manager", controllers=_CONTROLLERS, **clients)
+        start(
+            "kube-controller-manager",
+            controllers=_CONTROLLERS,
+            horizontal_pod_autoscaler_sync_period="1s",
+            **clients,
+        )
         start("kube-scheduler", **clients)
         yield api
 

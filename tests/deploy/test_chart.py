@@ -88,6 +88,8 @@ def test_the_schema_has_every_setting():
         ({"model.name": "org/model"}, "model.revision is required"),
         ({"decode.maxReplicas": 3}, "autoscaling.prometheusUrl is required"),
         ({"decode.maxReplicas": 3, "decode.replicas": 4, "autoscaling.prometheusUrl": "x"}, "from 1 to"),
+        ({"router.maxReplicas": 1}, "router.replicas must be from 1 to"),
+        ({"router.targetUtilization": 60}, "targetUtilization"),
         ({"decode.replicas": 0, "prefill.replicas": 0}, "both 0"),
         ({"ingress.enabled": True}, "ingress.host is required"),
         (
@@ -218,6 +220,40 @@ def test_keda_owns_the_size_of_an_autoscaled_pool(production):
     assert scaled["triggers"][0]["metadata"]["query"] == query
 
 
+def gpu_workers(count):
+    return {"decode.gpus": 1, "decode.replicas": count}
+
+
+@pytest.mark.parametrize(
+    ("values", "count", "cpu", "memory", "target"),
+    [
+        ({"decode.replicas": 99, "settings.device": "auto"}, 1, "500m", "1Gi", "600m"),
+        (gpu_workers(8), 1, "500m", "1Gi", "600m"),
+        (gpu_workers(8) | {"prefill.gpus": 8}, 2, 2, "1536Mi", "1200m"),
+        (gpu_workers(1) | {"decode.maxReplicas": 96, "router.maxReplicas": 8}, 4, 4, "2048Mi", "2400m"),
+        (gpu_workers(999) | {"router.targetUtilization": 0.5}, 8, 8, "3072Mi", "4000m"),
+        (gpu_workers(999) | {"router.resources.requests.cpu": 12.5}, 12, 12.5, "4096Mi", "7200m"),
+        (gpu_workers(999) | {"router.resources.limits.cpu": "500m"}, 1, "500m", "1Gi", "300m"),
+        (gpu_workers(999) | {"router.resources.limits.memory": "2G"}, 3, 3, "1792Mi", "1800m"),
+        ({"settings.api-server-count": 5, "router.resources.limits.cpu": 3}, 5, 3, "2304Mi", "1800m"),
+    ],
+)
+def test_a_routers_processes_requests_and_target_fit_its_gpu_workers(values, count, cpu, memory, target):
+    objects = rendered(REQUIRED | {"router.maxReplicas": 2, "autoscaling.prometheusUrl": "x"} | values)
+    assert int(variables(objects, "router").get("KVRELAY_API_SERVER_COUNT", 1)) == count
+    assert container(objects, "router")["resources"]["requests"] == {"cpu": cpu, "memory": memory}
+    [metric] = part(objects, "HorizontalPodAutoscaler", "router")["spec"]["metrics"]
+    assert metric["containerResource"]["target"]["averageValue"] == target
+    assert "replicas" not in part(objects, "Deployment", "router")["spec"]
+
+
+def test_nearly_twice_the_workers_restart_no_router(plain):
+    few, many = (template(rendered(REQUIRED | gpu_workers(count)), "router") for count in (17, 32))
+    assert few == many != template(plain, "router")
+    assert {"name": "tmp", "mountPath": "/tmp"} in many["spec"]["containers"][0]["volumeMounts"]
+    assert ("HorizontalPodAutoscaler", "kvrelay-router") not in plain
+
+
 def test_only_members_may_reach_workers_and_redis(plain):
     def selected(selector):
         return {
@@ -292,6 +328,7 @@ def test_the_templates_defaults_are_those_of_the_values_file(tmp_path):
     )
     values = REQUIRED | {f"{name}.enabled": True for name in switches}
     values |= {"ingress.host": "a", "httpRoute.parentRefs": [{"name": "a"}], "persistence.size": "1Gi"}
+    values |= {"router.maxReplicas": 3, "decode.replicas": 20}
     values |= {"serviceAccount.create": True, "decode.gpus": 1, "secrets": {"cluster": "a", "apiKeys": "b"}}
     assert rendered(values, chart=file.parent) == rendered(values)
 

@@ -21,6 +21,7 @@ OPERATORS_KINDS = {
 CHARTS_KINDS = [
     *("deployments", "replicasets", "services", "secrets", "ingresses", "networkpolicies"),
     *("poddisruptionbudgets", "scaledobjects", "servicemonitors", "prometheusrules", "httproutes"),
+    "horizontalpodautoscalers",
 ]
 # A pool that KEDA would size begins with one Pod.
 EXAMPLES_PODS = {
@@ -34,16 +35,8 @@ _numbers = itertools.count()
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("kubernetes")) as api:
-        # Stand-ins, which accept any fields.
-        anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
         for kind, (group, version) in OPERATORS_KINDS.items():
-            names = {"kind": kind, "plural": f"{kind.lower()}s"}
-            versions = [{"name": version, "served": True, "storage": True, "schema": anything}]
-            spec = {"group": group, "scope": "Namespaced", "names": names, "versions": versions}
-            # The API server wants this of a group under k8s.io.
-            annotations = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
-            metadata = {"name": f"{names['plural']}.{group}", "annotations": annotations}
-            api.create("customresourcedefinitions", None, None, metadata=metadata, spec=spec)
+            api.add_stand_in_kind(kind, f"{kind.lower()}s", group, version)
         eventually(lambda: all(api.http.get(path_of(plural)).is_success for plural in CHARTS_KINDS))
         yield api
 
@@ -119,6 +112,7 @@ def test_a_misspelt_value_stops_the_install(release):
         ({"decode.gpus": 1, "decode.replicas": 2, "prefill.gpus": 1}, f"need 3 {GPU} in all.* have 2"),
         ({"prefill.resources.limits.memory": "9Gi"}, "prefill needs 1 Pod.s. with 9Gi memory.* room for 0"),
         ({"decode.resources.requests.cpu": 3.5, "decode.replicas": 2}, "need 8 cpu in all.* have 7.8"),
+        ({"router.settings.api-server-count": 4}, "router needs 2 Pod.s. with 4 cpu each"),
         ({"decode.resources.limits": {"rdma/ib": 1}}, "with 1 rdma/ib each"),
         ({"decode.nodeSelector": {"pool": "big"}}, 'decode.nodeSelector, {"pool":"big"}'),
         ({"nodeSelector": {"pool": "big"}}, 'router.nodeSelector, {"pool":"big"}'),

@@ -47,9 +47,14 @@ secrets:
 # It also takes `image`, and the top-level values for every Pod and for routers and workers.
 router:
   replicas: 2
-  settings: {}
+  # Above 0, a HorizontalPodAutoscaler keeps between `replicas` and this many. It needs the metrics API.
+  maxReplicas: 0
+  # The share of a core for each API process that the autoscaler aims for.
+  targetUtilization: 0.6
+  settings: {}  # Unless api-server-count is here, it follows the number of GPU workers.
   env: []
   resources:
+    # Left as they are, these grow with api-server-count. Other requests, and limits, bound its default.
     requests: {cpu: 500m, memory: 1Gi}
   nodeSelector: {}
   tolerations: []
@@ -237,8 +242,8 @@ monitoring:
     labels: {}  # In place of `grafana_dashboard: "1"`.
     annotations: {}
 
-# For pools with `maxReplicas`.
+# For pools and routers with `maxReplicas`.
 autoscaling:
-  prometheusUrl: ""
-  # How long demand must stay low before a pool shrinks.
+  prometheusUrl: ""  # Only pools need it.
+  # How long demand must stay low before a Pod is removed.
   cooldownSeconds: 300

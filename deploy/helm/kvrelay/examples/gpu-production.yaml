@@ -1,5 +1,6 @@
 # GPU pools of two kinds, with RDMA, autoscaling, keys and an Ingress. Add image.repository and image.tag.
-# It needs KEDA, the Prometheus Operator, an RDMA device plugin, and the claim and Secrets named here.
+# It needs KEDA, the Prometheus Operator, the metrics API, an RDMA device plugin, and the claim and Secrets
+# named here.
 model:
   name: Qwen/Qwen3-8B
   revision: b968826d9c46dd6066d109eabc6255188de91218
@@ -17,6 +18,7 @@ secrets:
 
 router:
   replicas: 3
+  maxReplicas: 6
 
 prefill:
   replicas: 2

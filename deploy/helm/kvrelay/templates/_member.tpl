@@ -43,7 +43,7 @@ spec:
       # `kubectl describe` then shows kvrelay's `error:` line.
       terminationMessagePolicy: FallbackToLogsOnError
       resources:
-        {{- include "kvrelay.resources" $own | nindent 8 }}
+        {{- include "kvrelay.resources" . | nindent 8 }}
       env:
         {{- include "kvrelay.env" . | nindent 8 }}
       volumeMounts:

@@ -40,15 +40,19 @@ image: {{ quote $image }}
 imagePullPolicy: {{ .image.pullPolicy }}
 {{- end }}
 
-{{/* A component's resources, with its GPUs and claims. Takes its values. */}}
+{{/* A component's resources, with its GPUs and claims. Takes (list $ COMPONENT). */}}
 {{- define "kvrelay.resources" -}}
-{{- $resources := deepCopy (.resources | default dict) }}
-{{- if and .gpus .gpuResourceName }}
-  {{- include "kvrelay.overlay" (list $resources (dict "limits" (dict .gpuResourceName .gpus))) }}
+{{- $own := include "kvrelay.values" . | fromJson }}
+{{- $resources := $own.resources | default dict }}
+{{- if and $own.gpus $own.gpuResourceName }}
+  {{- include "kvrelay.overlay" (list $resources (dict "limits" (dict $own.gpuResourceName $own.gpus))) }}
+{{- end }}
+{{- with and (eq (last .) "router") (include "kvrelay.grownRequests" (first .) | fromJson) }}
+  {{- include "kvrelay.overlay" (list $resources (dict "requests" .)) }}
 {{- end }}
 {{- /* A Pod's claim gives no device to a container that does not name it. */}}
 {{- if not (hasKey $resources "claims") }}
-  {{- range .resourceClaims }}
+  {{- range $own.resourceClaims }}
     {{- $_ := set $resources "claims" (append ($resources.claims | default list) (pick . "name")) }}
   {{- end }}
 {{- end }}

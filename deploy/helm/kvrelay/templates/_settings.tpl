@@ -6,10 +6,7 @@
 {{- $settings := dict "drain-seconds" 30 }}
 {{- if ne (last .) "router" }}
 {{- /* Not `auto`, under which a worker that cannot see its GPU would serve from the CPU. */}}
-{{- $resources := toJson $own.resources }}
-{{- $gpu := (include "kvrelay.values" . | fromJson).gpuResourceName }}
-{{- $has := or (not (empty $own.gpus)) (contains "nvidia.com/" $resources) (contains (printf "%q:" $gpu) $resources) }}
-{{- $_ := set $settings "device" (ternary "cuda" "cpu" $has) }}
+{{- $_ := set $settings "device" (ternary "cpu" "cuda" (empty (include "kvrelay.hasGpu" .))) }}
 {{- if gt (int $own.gpus) 1 }}{{ $_ := set $settings "tensor-parallel-size" $own.gpus }}{{ end }}
 {{- end }}
 {{- range list $.Values.settings $own.settings }}
@@ -18,6 +15,13 @@
 {{- end }}
 {{- end }}
 {{- toJson $settings }}
+{{- end }}
+
+{{/* Empty for a pool that asks for no GPU. Takes (list $ POOL). */}}
+{{- define "kvrelay.hasGpu" -}}
+{{- $own := include "kvrelay.values" . | fromJson }}
+{{- $resources := toJson $own.resources }}
+{{- if or $own.gpus (contains "nvidia.com/" $resources) (contains (printf "%q:" $own.gpuResourceName) $resources) }}true{{ end }}
 {{- end }}
 
 {{/*
@@ -31,6 +35,10 @@ Settings are not in a ConfigMap, since an old Pod that restarts during an upgrad
 {{- $settings := include "kvrelay.settings" . | fromJson }}
 {{- $_ := set $settings "model" $.Values.model.name }}
 {{- with $.Values.model.revision }}{{ $_ := set $settings "revision" . }}{{ end }}
+{{- if eq (last .) "router" }}
+{{- $count := include "kvrelay.apiServerCount" $ | int }}
+{{- if gt $count 1 }}{{ $_ := set $settings "api-server-count" $count }}{{ end }}
+{{- end }}
 {{- if $secrets.clusterTls }}
 {{- $_ := set $settings "cluster-certfile" "/secrets/cluster-tls/tls.crt" }}
 {{- $_ := set $settings "cluster-keyfile" "/secrets/cluster-tls/tls.key" }}

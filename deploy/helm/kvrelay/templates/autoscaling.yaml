@@ -15,11 +15,7 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        scaleDown:
-          stabilizationWindowSeconds: {{ $.Values.autoscaling.cooldownSeconds }}
-          # One at a time, so that the others have room for its sequences.
-          policies:
-            - {type: Pods, value: 1, periodSeconds: 60}
+        {{- include "kvrelay.scaleDown" $ | nindent 8 }}
   triggers:
     - type: prometheus
       metricType: AverageValue
@@ -31,4 +27,36 @@ spec:
         # No data must hold the pool's size, and not count as no demand.
         ignoreNullValues: "false"
 {{- end }}
+{{- end }}
+{{- if .Values.router.maxReplicas }}
+---
+# Kubernetes measures CPU use itself, so routers need neither KEDA nor Prometheus.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "kvrelay.metadata" (list $ "router") | nindent 2 }}
+spec:
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: {{ include "kvrelay.name" $ }}-router
+  minReplicas: {{ .Values.router.replicas }}
+  maxReplicas: {{ .Values.router.maxReplicas }}
+  behavior:
+    {{- include "kvrelay.scaleDown" $ | nindent 4 }}
+  metrics:
+    # All of the router's processes, and no sidecar.
+    - type: ContainerResource
+      containerResource:
+        container: kvrelay
+        name: cpu
+        target: {type: AverageValue, averageValue: {{ include "kvrelay.routerCpuTarget" $ }}}
+{{- end }}
+
+{{- define "kvrelay.scaleDown" -}}
+scaleDown:
+  stabilizationWindowSeconds: {{ .Values.autoscaling.cooldownSeconds }}
+  # One at a time, so that the others have room for its work.
+  policies:
+    - {type: Pods, value: 1, periodSeconds: 60}
 {{- end }}

@@ -31,7 +31,7 @@ What other workloads hold, and what taints and affinity rule out, only the sched
     {{- $problems = append $problems (printf "%s needs a node for each of its %v Pods, since it has hostNetwork, and has %d" $component $own.replicas (len $matching)) }}
   {{- end }}
   {{- /* A limit with no request is the request too. */}}
-  {{- $resources := include "kvrelay.resources" $own | fromYaml }}
+  {{- $resources := include "kvrelay.resources" (list $ $component) | fromYaml }}
   {{- range $resource, $quantity := mergeOverwrite dict ($resources.limits | default dict) ($resources.requests | default dict) }}
     {{- $each := include "kvrelay.thousandths" $quantity | int64 }}
     {{- if not $each }}{{ continue }}{{ end }}

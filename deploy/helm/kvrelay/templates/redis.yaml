@@ -24,7 +24,7 @@ spec:
           env:
             {{- include "kvrelay.secretEnv" (list "REDIS_PASSWORD" (include "kvrelay.clusterSecret" $) "redis-password") | nindent 12 }}
           resources:
-            {{- include "kvrelay.resources" $own | nindent 12 }}
+            {{- include "kvrelay.resources" (list $ "redis") | nindent 12 }}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:

@@ -7,7 +7,9 @@ kind: Deployment
 metadata:
   {{- include "kvrelay.metadata" (list $ "router") | nindent 2 }}
 spec:
+  {{- if not .Values.router.maxReplicas }}
   replicas: {{ .Values.router.replicas }}
+  {{- end }}
   # A new router is ready only once it has a worker, so the old ones hold requests until then.
   strategy:
     rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
