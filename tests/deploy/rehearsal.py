@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import count
 
 import pytest
@@ -84,15 +85,36 @@ class Rehearsal(Release):
         return self.roll("upgrade", CHART, "--reuse-values", values=values)
 
     def roll(self, *arguments, values=None):
-        """Waits until the rollout is over. Returns how each Pod that it replaced ended, by name."""
         before = self.members()
         self.helm(*arguments, values=values)
-        self._eventually(self._is_settled)
+        return self._settle(before)
+
+    def use_cpu(self, amount, *, until_routers):
+        """Stands in for metrics-server: says that each router uses that much, until the autoscaler acts."""
+        before, path = self.members(), f"/apis/metrics.k8s.io/v1beta1/namespaces/{self.namespace}/pods"
+        if not self.api.http.get(path).is_success:
+            self.api.add_stand_in_kind("PodMetrics", "pods", "metrics.k8s.io", "v1beta1")
+            eventually(lambda: self.api.http.get(path).is_success)
+        self.api.http.delete(path).raise_for_status()
+        usage = [{"name": "kvrelay", "usage": {"cpu": amount}}, {"name": "sidecar", "usage": {"cpu": "9"}}]
+        sample = {"apiVersion": "metrics.k8s.io/v1beta1", "kind": "PodMetrics", "containers": usage}
+        sample |= {"timestamp": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), "window": "0s"}
+        for name, pod in before.items():
+            metadata = {"name": name, "labels": pod["metadata"]["labels"]}
+            self.api.http.post(path, json=sample | {"metadata": metadata}).raise_for_status()
+        return self._settle(before, until_routers)
+
+    def _settle(self, before, routers=None):
+        """Waits until the rollout is over. Returns how each Pod that it removed ended, by name."""
+        self._eventually(lambda: routers in (None, self.router_count()) and self._is_settled())
         gone = before.keys() - self.members().keys()
         return {name: json.loads((self._folder / name / "ending.json").read_text()) for name in gone}
 
     def members(self):
         return {pod["metadata"]["name"]: pod for pod in self.list("pods") if component_of(pod) in MEMBERS}
+
+    def router_count(self):
+        return self.api.get("deployments", self.namespace, "kvrelay-router")["spec"]["replicas"]
 
     def log(self, name):
         return path.read_text() if (path := self._folder / name / "log").exists() else ""

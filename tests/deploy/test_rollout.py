@@ -104,3 +104,14 @@ def test_an_upgrade_changes_no_token_even_when_it_replaces_the_only_workers(stag
     assert {pod["spec"]["containers"][0]["image"] for pod in stage.members().values()} == {"kvrelay:two"}
     assert any(ending["said_unready"] for ending in endings.values())
     assert Counter(map(component_of, stage.members().values())) == {"router": 2, "prefill": 1, "decode": 1}
+
+
+def test_routers_follow_their_cpu_use_and_drop_no_stream(stage, undisturbed):
+    stage.upgrade({"router.replicas": 1, "router.maxReplicas": 3, "autoscaling.cooldownSeconds": 0})
+    with stage.under_load() as replies:
+        assert stage.use_cpu("900m", until_routers=2) == {}
+        next_replies(replies)
+        endings = stage.use_cpu("200m", until_routers=1)
+        next_replies(replies)
+    assert dtypes_of(replies(), undisturbed) == {OLD}
+    check_endings(endings, replies(), router=1)

@@ -28,6 +28,7 @@ class Pod:
             Probe(self._container.spec, f"{kind}Probe", address)
             for kind in ("startup", "readiness", "liveness")
         )
+        self._start_time = None
         self._ending = {"component": component_of(manifest)}
 
     async def run(self):
@@ -101,5 +102,6 @@ class Pod:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         ready = {"type": "Ready", "status": str(is_ready), "lastTransitionTime": now}
         status = {"phase": phase, "podIP": self._address, "conditions": [ready]}
+        status["startTime"] = self._start_time = self._start_time or now  # An autoscaler wants it.
         response = await self._api.patch(f"{self._path}/status", json={"status": status}, headers=MERGE)
         assert response.is_success or response.status_code == 404, response.text
