@@ -56,7 +56,7 @@ def scale(
     address: _Address = None,
     wait: _Wait = True,
 ) -> None:
-    """Change a pool's size, or the lower bound of one that scales itself."""
+    """Change the number of workers or routers, or its lower bound where they scale themselves."""
     counts = {"prefill": prefill, "decode": decode, "throughput": throughput, "routers": routers}
     _show(_api().scale(**counts, name=name, address=address, wait=wait, progress=_narrator()))
 

@@ -74,7 +74,7 @@ def up(
                         f"{name!r} runs with another {what}; take it down first, or use --name"
                     )
         has_gpus = "GPU" in ray.cluster_resources()
-        deployment = Deployment.of(checked, options, has_gpus=has_gpus)
+        deployment = Deployment.of(checked, options, has_gpus=has_gpus, running=running)
         # Only weights that are being served bind the workers to come.
         serving = {one["name"].split("-")[1] for one in members if one["state"] == "ready"}
         store.forget_weights(name, but=serving)

@@ -11,7 +11,7 @@ class Autoscaler:
         self._enough_at = self._needed_at = now
 
     def follow(self, demand: float | None, pool: Pool, timing: Deployment, now: float) -> None:
-        """`demand` is in workers. None, as while the pool changes, holds the size for a while."""
+        """`demand` is in members. None, as while the pool changes, holds the size for a while."""
         size, wanted = self.size, self.size if demand is None else math.ceil(demand)
         self._enough_at = now if wanted <= size else self._enough_at
         self._needed_at = now if wanted >= size else self._needed_at

@@ -19,7 +19,7 @@ from kvctl.ray import actors, store
 from kvctl.ray.autoscaler import Autoscaler
 from kvctl.ray.deployment import KINDS, Deployment, Kind, Template
 from kvctl.ray.member import Member, Report
-from kvctl.ray.nodes import HEAD, Node, choose_node, choosiest_first, live_nodes, shortage
+from kvctl.ray.nodes import HEAD, Node, choose_node, choosiest_first, live_nodes, may_start, shortage
 from kvctl.ray.rollout import Goal, Seen, next_steps
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,8 @@ class Controller:
             await asyncio.sleep(_PERIOD_SECONDS)
 
     def _reconcile(self, deployment: Deployment) -> None:
+        if deployment.pools["router"].template.needs_own_node:
+            self._stop_crowded_routers()
         nodes = live_nodes()
         head = next((node.id for node in nodes if HEAD in node.free), None)
         # The last of a kind drains first, and clients know the head's address best.
@@ -120,12 +122,21 @@ class Controller:
             deployment, nodes
         )
 
+    def _stop_crowded_routers(self) -> None:
+        """Ray knows nothing of ports. It may put a router that waited, or lost its node, beside another."""
+        routers = [one for one in self._members.values() if one.seen.kind == "router"]
+        serving = {(one.report.node, one.seen.revision) for one in routers if one.seen.state == "ready"}
+        for one in routers:
+            if one.seen.state == "failed" and (one.report.node, one.seen.revision) in serving:
+                self._stop(one)
+
     def _check_links(self, revision: str) -> bool:
         """An outdated router that stays cut off does not count, or it would block its own replacement."""
         workers, members = set(self._worker_addresses("ready")), self._members.values()
         for one in members:
             is_router = one.seen.kind == "router" and one.seen.state == "ready"
-            one.unlinked = workers - set(one.report.said.get("linked", ())) if is_router else set()
+            own = workers.intersection(self._workers_for(one)) if is_router else set()
+            one.unlinked = own.difference(one.report.said.get("linked", ()))
             if not one.unlinked:
                 one.linked_at = time.monotonic()
         return all(not one.unlinked or (one.is_cut_off and one.seen.revision != revision) for one in members)
@@ -135,7 +146,7 @@ class Controller:
         own = [member.seen for member in self._members.values() if member.seen.kind == kind]
         if kind not in self._scalers:
             self._scalers[kind] = Autoscaler(sum(one.state != "draining" for one in own), now)
-        scaler, demand = self._scalers[kind], self._demand(kind)
+        scaler, demand = self._scalers[kind], self._demand(kind, deployment)
         if is_rolling:
             demand = None
             # A member that waits for a node would hold up the rollout.
@@ -145,20 +156,26 @@ class Controller:
         elif demand and any(one.state != "ready" for one in own):
             demand = min(demand, scaler.size)
         scaler.follow(demand, pool, deployment, now)
+        if not may_start(pool.template, nodes):  # A size that it cannot reach would hold up rollouts.
+            scaler.size = max(pool.least, min(scaler.size, len(own)))
         return scaler.size
 
-    def _demand(self, kind: Kind) -> float | None:
+    def _demand(self, kind: Kind, deployment: Deployment) -> float | None:
+        if kind == "router":
+            loads = [one.report.load for one in self._members.values() if one.seen.state == "ready"]
+            known = [load for load in loads if load is not None]
+            return sum(known) / deployment.router_utilization if known else None
         pairs = [
             said["demand"][kind] for said in self._said("router", "ready") if kind in said.get("demand", ())
         ]
         return max(running for running, _ in pairs) + sum(queued for _, queued in pairs) if pairs else None
 
     def _start(self, template: Template, nodes: list[Node]) -> None:
+        if not may_start(template, nodes):
+            return
         known = [node for node in nodes if template.needs_own_node and node.id in self._router_nodes]
         if node := choose_node(template, known) or choose_node(template, nodes):
             node.take(template)
-        elif template.needs_own_node and any(template.kind in one.kinds for one in nodes):
-            return  # Ray knows nothing of ports, and would put it beside the other.
         place = node.id if node else ""
         name = f"{template.kind}-{template.revision}-{secrets.token_hex(3)}"
         handle = actors.start(
@@ -183,10 +200,13 @@ class Controller:
     def _track(self, member: _Tracked) -> None:
         async def follow() -> None:
             while True:
-                await self._ask(member, self._worker_addresses("ready", "draining"))
+                await self._ask(member, self._workers_for(member) if member.seen.kind == "router" else None)
                 await asyncio.sleep(_PERIOD_SECONDS)
 
         self._members[member.name], member.task = member, asyncio.create_task(follow())
+
+    def _workers_for(self, router: _Tracked) -> list[str]:
+        return self._worker_addresses("ready", "draining")
 
     async def _ask(self, member: _Tracked, workers: list[str] | None) -> None:
         try:
@@ -220,7 +240,7 @@ class Controller:
                 "wanted": size,
                 "least": least,
                 "most": most,
-                "demand": self._demand(kind),
+                "demand": self._demand(kind, deployment),
                 "problem": shortage(template, nodes) if lacks_room else "",
             }
             members += [_member_status(one, template) for one in own]

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -15,6 +18,11 @@ Kind = Literal["router", "prefill", "decode", "throughput"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Resources = dict[str, float]  # By Ray's names.
 
+_GPU_WORKERS_PER_PROCESS = 4
+_PROCESS_BYTES = 256 << 20
+_MOST_PROCESSES, _MOST_WITHOUT_CPUS = 64, 8
+_CONNECTION_SECONDS = 60.0
+
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -22,6 +30,8 @@ class _Section(BaseModel):
 
 class RouterOptions(_Section):
     replicas: int = Field(default=1, ge=1, le=1000)
+    max_replicas: int | None = Field(default=None, ge=1, le=1000)
+    target_utilization: float = Field(default=0.6, gt=0, lt=1)
     cpus: NonNegativeFloat = 0
     resources: dict[str, NonNegativeFloat] = {}
 
@@ -54,8 +64,9 @@ class Template(BaseModel):
     settings: Settings
     resources: Resources
     env: dict[str, str]
+    api_server_count: int = 1  # A router's. Unless the settings give it, its node's cores may lower it.
 
-    @property
+    @cached_property  # The controller asks for each member.
     def revision(self) -> str:
         """Only what this kind uses counts, so that a change to workers leaves the routers alone."""
         used = (RouterSettings if self.kind == "router" else WorkerSettings).model_fields
@@ -63,6 +74,8 @@ class Template(BaseModel):
         facts = self.settings.for_pool(self.kind).model_dump(mode="json", include=own)
         if self.kind != "router" and self.settings.loads_mtp_head:  # Even if only another pool drafts.
             facts["loads_mtp_head"] = True
+        if self.api_server_count > 1:
+            facts["processes"] = self.api_server_count
         text = json.dumps([facts, self.resources, self.env], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
@@ -86,6 +99,7 @@ class Deployment(BaseModel):
     scale_up_seconds: float
     cooldown_seconds: float
     wait_for_nodes: bool
+    router_utilization: float = RouterOptions().target_utilization
     is_stopping: bool = False
 
     @property
@@ -97,18 +111,25 @@ class Deployment(BaseModel):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
     @classmethod
-    def of(cls, settings: Settings, options: RayOptions, *, has_gpus: bool) -> "Deployment":
-        settings, router = _with_absolute_paths(settings), options.router
-        resources = _without_zeros(router.resources | {"CPU": router.cpus})
-        template = Template(kind="router", settings=settings, resources=resources, env=options.env)
-        pools: dict[Kind, Pool] = {"router": Pool(template, router.replicas, router.replicas)}
+    def of(
+        cls, settings: Settings, options: RayOptions, *, has_gpus: bool, running: "Deployment | None" = None
+    ) -> "Deployment":
+        settings = _with_absolute_paths(settings)
+        pools: dict[Kind, Pool] = {}
         for kind in KINDS[1:]:
             pool, least = getattr(options, kind), settings.workers_in(kind)
             template = _worker_template(kind, settings, pool, options.env, has_gpus)
             pools[kind] = Pool(template, least, pool.max_workers or least)
             if pool.max_workers and not 1 <= least <= pool.max_workers:
                 raise StartupError(f"{kind}-workers = {least}: it must be from 1 to ray.{kind}.max_workers")
-        return cls(pools=pools, **options.model_dump(include=set(cls.model_fields)))
+        routers = _router_pool(
+            settings, options, pools.values(), running and running.pools["router"].template
+        )
+        return cls(
+            pools={"router": routers, **pools},
+            router_utilization=options.router.target_utilization,
+            **options.model_dump(include=set(cls.model_fields)),
+        )
 
     def revisions_with_weights_of(self, worker: Template) -> list[str]:
         """Its own, and those of the pools that it is meant to serve beside, if they store weights alike."""
@@ -143,6 +164,41 @@ def check_options(section: object) -> RayOptions:
         first = error.errors()[0]
         problem = "there is no such option" if first["type"] == "extra_forbidden" else first["msg"]
         raise StartupError(f"{'.'.join(map(str, ('ray', *first['loc'])))}: {problem}") from None
+
+
+def _router_pool(
+    settings: Settings, options: RayOptions, workers: Iterable[Pool], running: Template | None
+) -> Pool:
+    router = options.router
+    least, most = router.replicas, router.max_replicas or router.replicas
+    if least > most:
+        raise StartupError(f"ray.router.replicas = {least}: it must be from 1 to ray.router.max_replicas")
+    if least < most and not settings.grpc_max_connection_age:  # Or no gRPC client would move to a new router.
+        settings = settings.model_copy(update={"grpc_max_connection_age": _CONNECTION_SECONDS})
+
+    def template(count: int) -> Template:
+        # It reserves only the CPUs that it was given, since a head usually offers none.
+        memory: Resources = {"memory": (count + 1) * _PROCESS_BYTES} if count > 1 else {}
+        resources = _without_zeros(memory | router.resources | {"CPU": router.cpus})
+        return Template(
+            kind="router", settings=settings, resources=resources, env=options.env, api_server_count=count
+        )
+
+    count = settings.api_server_count or _fitting_processes(workers, most, router.cpus)
+    if running and template(larger := max(count, running.api_server_count)).revision == running.revision:
+        count = larger  # Spare processes are not worth a restart.
+    return Pool(template(count), least, most)
+
+
+def _fitting_processes(workers: Iterable[Pool], routers: int, cpus: float) -> int:
+    """For the largest sizes, and in doublings, so that few changes of size restart the routers."""
+    on_gpus = sum(
+        most * min(template.resources.get("GPU", 0), 1)
+        for template, _, most in workers
+        if template.settings.device != "cpu"
+    )
+    needed = max(1, on_gpus / routers / _GPU_WORKERS_PER_PROCESS)
+    return max(1, min(1 << math.ceil(math.log2(needed)), int(cpus or _MOST_WITHOUT_CPUS), _MOST_PROCESSES))
 
 
 def _worker_template(

@@ -8,10 +8,12 @@ import asyncio
 import logging
 import os
 import signal
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import psutil
 import ray
 
 from kvctl.processes.children import Backoff, Child
@@ -19,11 +21,13 @@ from kvctl.processes.launch import Launch
 from kvctl.ray import store
 from kvctl.ray.deployment import Resources, Template
 from kvctl.ray.rollout import State
+from kvctl.ray.router_load import LoadMeter
 from kvrelay.errors import StartupError
-from kvrelay.resources import free_memory_bytes
+from kvrelay.resources import free_memory_bytes, usable_cores
 
 log = logging.getLogger(__name__)
 
+_LOAD_SECONDS = 2
 _NEW_WEIGHTS = "run `kvrelay ray up` with a change that replaces every worker, such as another folder"
 
 
@@ -35,6 +39,7 @@ class Report:
     host: str = ""
     pid: int = 0
     resources: Resources = field(default_factory=dict)
+    load: float | None = None  # A router's, of which 1 is all that it can bear.
     # What the child has said: a worker's `address`; a router's `http`, `grpc`, `linked` and `demand`.
     said: dict[str, Any] = field(default_factory=dict)
 
@@ -84,23 +89,34 @@ class Member:
     async def _run_child(self, backoff: Backoff) -> int:
         launch = await asyncio.to_thread(self._launch)
         child = self._child = await Child.spawn(self._template.kind, launch)
+        measuring = None
         try:
             self._report.pid = child.process.pid
             if self._template.kind == "router":
                 child.tell([])
                 said = await child.ready()
+                measuring = asyncio.create_task(self._measure_load(launch.settings.api_server_count or 1))
             else:
                 pin = partial(store.pin_weights, self._deployment, self._template)
                 said = await child.ready_with_weights(pin, launch.folder, _NEW_WEIGHTS)
-            self._report = replace(self._report, said=said, state="ready", problem="")
+            self._report = replace(self._report, said=said, state="ready", problem="", load=None)
             backoff.serving()
             async for message in child.messages():
                 self._report.said |= message
             log.warning("%s", await child.ended())
             return await child.process.wait()
         finally:
+            if measuring:
+                measuring.cancel()
             child.signal(signal.SIGKILL)
             await child.process.wait()
+
+    async def _measure_load(self, api_server_count: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            meter = LoadMeter(self._report.pid, api_server_count)
+            while True:
+                await asyncio.sleep(_LOAD_SECONDS)
+                self._report.load = meter.read()
 
     def _launch(self) -> Launch:
         from kvctl.processes.model_files import (
@@ -116,6 +132,8 @@ class Member:
         }
         settings = self._template.settings.model_copy(update=own)
         if self._template.kind == "router":
+            fitted = min(self._template.api_server_count, usable_cores())
+            settings.api_server_count = settings.api_server_count or fitted
             return Launch(settings=settings, folder=locate_model(settings, weights=False), answers=True)
         cpus = self._template.resources["CPU"]
         node = next(node for node in ray.nodes() if node["NodeID"] == self._report.node)

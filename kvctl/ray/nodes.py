@@ -20,8 +20,9 @@ class Node:
     kinds: list[Kind] = field(default_factory=list)  # Of its members.
 
     def fits(self, template: Template) -> bool:
-        if template.needs_own_node and template.kind in self.kinds:
-            return False
+        return self.has_resources(template) and not (template.needs_own_node and template.kind in self.kinds)
+
+    def has_resources(self, template: Template) -> bool:
         return all(self.free.get(name, 0) + _ROUNDING >= need for name, need in template.resources.items())
 
     def take(self, template: Template) -> None:
@@ -46,6 +47,11 @@ def choose_node(template: Template, nodes: Iterable[Node]) -> Node | None:
         )
 
     return min((node for node in nodes if node.fits(template)), key=crowding, default=None)
+
+
+def may_start(template: Template, nodes: Sequence[Node]) -> bool:
+    """With no node for it, a member waits for a new one. But Ray would put a router beside another."""
+    return bool(choose_node(template, nodes)) or not any(node.has_resources(template) for node in nodes)
 
 
 def shortage(template: Template, nodes: Sequence[Node]) -> str:

@@ -2,8 +2,10 @@
 
 import json
 import sys
+import time
 from collections import Counter
 from pathlib import Path
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -16,12 +18,14 @@ from kvctl.processes.launch import Launch
 from kvctl.ray import api, member, store
 from kvctl.ray.autoscaler import Autoscaler
 from kvctl.ray.deployment import KINDS, Deployment, check_options
-from kvctl.ray.nodes import HEAD, Node, choose_node
+from kvctl.ray.nodes import HEAD, Node, choose_node, may_start
 from kvctl.ray.rollout import Goal, Seen, next_steps
+from kvctl.ray.router_load import LoadMeter
 from kvrelay.config import merge_settings, read_config
 from kvrelay.errors import KvrelayError, StartupError
 from kvrelay.settings import Settings
 from tests.support.cluster import until
+from tests.support.processes import started
 
 EXAMPLES = Path(__file__).parents[3] / "deploy/ray"
 
@@ -90,6 +94,80 @@ def test_replicas_spread_and_leave_the_head_to_routers():
         (node := choose_node(pools[kind].template, nodes)).take(pools[kind].template)
         places.append(node.id)
     assert places == ["head", "a", "b", "head", "a"]
+
+
+def test_a_router_waits_for_a_node_only_if_ray_cannot_put_it_beside_another():
+    def may(options, free):
+        template = deployment({"router": options}).pools["router"].template
+        return may_start(template, [Node("a", free, ["router"])])
+
+    assert not may({}, {})
+    assert not may({"resources": {"front": 1}}, {"front": 1})
+    assert may({"resources": {"front": 1}}, {"front": 0})
+
+
+def on_gpus(count, options=None, running=None, **settings):
+    settings = Settings(model="m", prefill_workers=0, decode_workers=count, **settings)
+    return Deployment.of(settings, check_options(options or {}), has_gpus=True, running=running)
+
+
+@pytest.mark.parametrize(
+    ("workers", "options", "settings", "count"),
+    [
+        (4, {}, {}, 1),
+        (5, {}, {}, 2),
+        (4, {}, {"tensor_parallel_size": 8}, 1),
+        (16, {"decode": {"gpus": 0.25}}, {}, 1),
+        (99, {}, {"device": "cpu"}, 1),
+        (1, {"decode": {"max_workers": 48}, "router": {"max_replicas": 4}}, {}, 4),
+        (999, {}, {}, 8),
+        (999, {"router": {"cpus": 12.5}}, {}, 12),
+        (999, {"router": {"cpus": 0.5}}, {}, 1),
+        (1, {"router": {"cpus": 2}}, {"api_server_count": 3}, 3),
+    ],
+)
+def test_a_routers_processes_fit_its_gpu_workers_and_its_cpus(workers, options, settings, count):
+    router = on_gpus(workers, options, **settings).pools["router"].template
+    assert router.api_server_count == count
+    assert router.resources.get("memory", 0) == (count > 1) * (count + 1) * 256 * 2**20
+    assert router.resources.get("CPU") == options.get("router", {}).get("cpus")
+
+
+def test_only_an_up_that_needs_more_processes_replaces_routers_for_a_new_size():
+    running = on_gpus(9)
+    plans = [running.scaled({"decode": 99}), *(on_gpus(count, running=running) for count in (1, 16, 17))]
+    kept = [
+        plan.pools["router"].template.revision == running.pools["router"].template.revision for plan in plans
+    ]
+    assert kept == [True, True, True, False]
+    assert on_gpus(1, running=running, max_queued_requests=5).pools["router"].template.api_server_count == 1
+
+
+def test_grpc_clients_are_made_to_look_for_routers_that_scale():
+    elastic = {"router": {"max_replicas": 2}}
+    plans = deployment(), deployment(elastic), deployment(elastic, grpc_max_connection_age=5)
+    assert [plan.settings.grpc_max_connection_age for plan in plans] == [None, 60, 5]
+
+
+@pytest.mark.parametrize(("given", "launched"), [(None, 3), (5, 5)])
+def test_a_nodes_cores_bound_only_the_default_number_of_processes(given, launched, monkeypatch):
+    monkeypatch.setattr(member, "usable_cores", lambda: 3)
+    monkeypatch.setattr("kvctl.processes.model_files.locate_model", lambda *_, **__: Path())
+    template = on_gpus(99, api_server_count=given).pools["router"].template
+    actor = SimpleNamespace(_template=template, _report=member.Report(host="127.0.0.1"))
+    assert member.Member._launch(actor).settings.api_server_count == launched
+
+
+def test_a_routers_load_counts_its_children_even_once_they_have_ended():
+    spin = "import time\nwhile time.process_time() < 0.3: pass"
+    with started(
+        "sh", "-c", 'read _; "$@"; echo; read _', "sh", sys.executable, "-c", spin, stdin=PIPE
+    ) as shell:
+        began, meter = time.monotonic(), LoadMeter(shell.pid, 2)
+        print(file=shell.stdin, flush=True)
+        shell.stdout.readline()
+        assert meter.read() * (time.monotonic() - began) == pytest.approx(0.3 / 2, rel=0.3)
+        assert meter.read() == 0
 
 
 def test_a_change_replaces_only_the_kinds_that_use_it():
@@ -210,6 +288,7 @@ def test_the_example_gets_one_api_key_for_all_its_routers(stored, tmp_path, monk
     [
         ({"decode": {"settings": {"port": 1}}}, "ray.decode.settings.port"),
         ({"decode": {"max_workers": 1}}, "decode-workers = 2"),
+        ({"router": {"replicas": 3, "max_replicas": 2}}, "ray.router.replicas = 3"),
     ],
 )
 def test_options_that_contradict_the_settings_are_named(options, message):

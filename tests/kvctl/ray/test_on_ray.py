@@ -12,7 +12,13 @@ from tests.support.processes import PACED, in_namespaces, program
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", [pytest.param("on_three_nodes", marks=pytest.mark.long), "on_a_local_ray"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("on_three_nodes", "on_scaling_routers")),
+        "on_a_local_ray",
+    ],
+)
 def test_in_a_namespace(name, tmp_path):
     namespace = in_namespaces("net")
     # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
