@@ -180,7 +180,8 @@ def test_a_pool_gets_its_devices_and_secrets(production):
     assert container(production, "decode")["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": 1}
     assert pod(production, "decode")["nodeSelector"] != pod(production, "prefill")["nodeSelector"]
     env = variables(production, "decode")
-    assert (env["NCCL_IB_HCA"], len(env["KVRELAY_REVISION"])) == ("mlx5", 40)
+    assert (env["KVRELAY_KV_TRANSPORT"], env["UCX_NET_DEVICES"]) == ("nixl", "mlx5_0:1")
+    assert len(env["KVRELAY_REVISION"]) == 40
     assert env["HF_TOKEN"] == {"secretKeyRef": {"name": "hub-token", "key": "token"}}
     assert env["KVRELAY_REDIS_URL"] == {"secretKeyRef": {"name": "redis-url", "key": "url"}}
     assert "api-keys" not in json.dumps(pod(production, "decode"))
@@ -268,6 +269,7 @@ def test_only_members_may_reach_workers_and_redis(plain):
     policy = plain["NetworkPolicy", "kvrelay-internal"]["spec"]
     assert selected(policy["podSelector"]) == {"kvrelay-prefill", "kvrelay-decode", "kvrelay-redis"}
     [[peer]] = [rule["from"] for rule in policy["ingress"]]
+    assert "ports" not in policy["ingress"][0], "UCX and NCCL pick their own"
     assert selected(peer["podSelector"]) == {f"kvrelay-{component}" for component in MEMBERS}
 
 

@@ -73,7 +73,7 @@ prefill:
   # The size of /dev/shm, which NCCL uses. It counts against the Pod's memory.
   sharedMemory: 1Gi
   settings: {}
-  env: []  # NCCL's variables go here.
+  env: []  # UCX's and NCCL's variables go here.
   resources: {}  # RDMA devices go here, under `limits`.
   runtimeClassName: ""
   nodeSelector: {}

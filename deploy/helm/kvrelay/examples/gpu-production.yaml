@@ -7,6 +7,7 @@ model:
   cacheClaim: models
 
 settings:
+  kv-transport: nixl  # This RDMA set-up has not been run.
   log-format: json
   ttft-target-ms: 500
   tpot-target-ms: 30
@@ -30,9 +31,9 @@ prefill:
   resources: &resources
     requests: {cpu: 4, memory: 32Gi}
     limits: {rdma/ib: 1}  # The name that your device plugin gives it.
-  env: &nccl
-    - {name: NCCL_SOCKET_IFNAME, value: eth0}
-    - {name: NCCL_IB_HCA, value: mlx5}
+  env: &ucx
+    # Your adapters, each with its port. With no other interface here, UCX cannot fall back to TCP.
+    - {name: UCX_NET_DEVICES, value: "mlx5_0:1"}
   tolerations: &tolerations
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
@@ -42,7 +43,7 @@ decode:
   gpus: 1
   nodeSelector: {nvidia.com/gpu.product: NVIDIA-H200}
   resources: *resources
-  env: *nccl
+  env: *ucx
   tolerations: *tolerations
 
 ingress:

@@ -28,7 +28,7 @@ spec:
     {{- include "kvrelay.selectorOfAny" (list $ "prefill" "decode" "throughput" "redis") | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
-    # On any port, since NCCL and Gloo pick their own.
+    # On any port, since UCX, NCCL and Gloo pick their own.
     - from:
         - podSelector:
             {{- $members | nindent 12 }}
