@@ -122,9 +122,7 @@ class Deployment(BaseModel):
             pools[kind] = Pool(template, least, pool.max_workers or least)
             if pool.max_workers and not 1 <= least <= pool.max_workers:
                 raise StartupError(f"{kind}-workers = {least}: it must be from 1 to ray.{kind}.max_workers")
-        routers = _router_pool(
-            settings, options, pools.values(), running and running.pools["router"].template
-        )
+        routers = _router_pool(settings, options, pools.values(), running)
         return cls(
             pools={"router": routers, **pools},
             router_utilization=options.router.target_utilization,
@@ -167,7 +165,7 @@ def check_options(section: object) -> RayOptions:
 
 
 def _router_pool(
-    settings: Settings, options: RayOptions, workers: Iterable[Pool], running: Template | None
+    settings: Settings, options: RayOptions, workers: Iterable[Pool], running: Deployment | None
 ) -> Pool:
     router = options.router
     least, most = router.replicas, router.max_replicas or router.replicas
@@ -185,7 +183,8 @@ def _router_pool(
         )
 
     count = settings.api_server_count or _fitting_processes(workers, most, router.cpus)
-    if running and template(larger := max(count, running.api_server_count)).revision == running.revision:
+    old = running.pools["router"].template if running else None
+    if old and template(larger := max(count, old.api_server_count)).revision == old.revision:
         count = larger  # Spare processes are not worth a restart.
     return Pool(template(count), least, most)
 
