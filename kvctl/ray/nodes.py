@@ -18,11 +18,11 @@ class Node:
     id: str
     free: Resources
     kinds: list[Kind] = field(default_factory=list)  # Of its members.
+    total: Resources = field(default_factory=dict)
 
     def fits(self, template: Template) -> bool:
-        return self.has_resources(template) and not (template.needs_own_node and template.kind in self.kinds)
-
-    def has_resources(self, template: Template) -> bool:
+        if template.needs_own_node and template.kind in self.kinds:
+            return False
         return all(self.free.get(name, 0) + _ROUNDING >= need for name, need in template.resources.items())
 
     def take(self, template: Template) -> None:
@@ -33,7 +33,11 @@ class Node:
 
 def live_nodes() -> list[Node]:
     free = available_resources_per_node()
-    return [Node(node["NodeID"], free.get(node["NodeID"], {})) for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(node["NodeID"], free.get(node["NodeID"], {}), total=node["Resources"])
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
 
 
 def choose_node(template: Template, nodes: Iterable[Node]) -> Node | None:
@@ -51,7 +55,14 @@ def choose_node(template: Template, nodes: Iterable[Node]) -> Node | None:
 
 def may_start(template: Template, nodes: Sequence[Node]) -> bool:
     """With no node for it, a member waits for a new one. But Ray would put a router beside another."""
-    return bool(choose_node(template, nodes)) or not any(node.has_resources(template) for node in nodes)
+    if not template.needs_own_node or choose_node(template, nodes):
+        return True
+    # Not by what is free, which lags behind a router that has just been stopped.
+    return not any(
+        all(node.total.get(name, 0) >= 2 * need for name, need in template.resources.items())
+        for node in nodes
+        if template.kind in node.kinds
+    )
 
 
 def shortage(template: Template, nodes: Sequence[Node]) -> str:

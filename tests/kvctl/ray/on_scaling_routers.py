@@ -116,5 +116,7 @@ def test_a_router_that_ray_puts_beside_another_is_stopped(cluster):
     up(router, wait=False)
     until_routers("pending", "pending")
     cluster.add_node(num_cpus=0, resources={"spare": 2}, **SMALL)
-    until_routers("ready")
-    assert "no other router on its ports" in kvrelay_ray.status()["pools"]["router"]["problem"]
+    [kept] = until_routers("ready")
+    # Ray takes a moment to count its resources as free, and no router may start meanwhile.
+    wait_until(lambda: "no other router on its ports" in kvrelay_ray.status()["pools"]["router"]["problem"])
+    assert routers() == [kept]

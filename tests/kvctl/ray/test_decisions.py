@@ -97,13 +97,13 @@ def test_replicas_spread_and_leave_the_head_to_routers():
 
 
 def test_a_router_waits_for_a_node_only_if_ray_cannot_put_it_beside_another():
-    def may(options, free):
+    def may(options, total):
         template = deployment({"router": options}).pools["router"].template
-        return may_start(template, [Node("a", free, ["router"])])
+        return may_start(template, [Node("a", {}, ["router"], total)])
 
     assert not may({}, {})
-    assert not may({"resources": {"front": 1}}, {"front": 1})
-    assert may({"resources": {"front": 1}}, {"front": 0})
+    assert not may({"resources": {"front": 1}}, {"front": 2})
+    assert may({"resources": {"front": 1}}, {"front": 1})
 
 
 def on_gpus(count, options=None, running=None, **settings):
