@@ -21,6 +21,7 @@ from kvctl.ray.deployment import KINDS, Deployment, Kind, Template
 from kvctl.ray.member import Member, Report
 from kvctl.ray.nodes import HEAD, Node, choose_node, choosiest_first, live_nodes, may_start, shortage
 from kvctl.ray.rollout import Goal, Seen, next_steps
+from kvrelay.division import divide, others_than
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,9 @@ class _Tracked:
     handle: Any
     report: Report = field(default_factory=Report)
     is_draining: bool = False
-    # For a router: the workers that it has no link to, and when it last lacked none.
+    # For a router: its share, those of it that it has no link to, and when it last lacked none.
+    workers: list[str] | None = None
+    others: dict[str, str] = field(default_factory=dict)
     unlinked: set[str] = field(default_factory=set)
     linked_at: float = field(default_factory=time.monotonic)
     task: "asyncio.Task[None] | None" = None
@@ -60,6 +63,7 @@ class Controller:
         self._members: dict[str, _Tracked] = {}
         self._scalers: dict[Kind, Autoscaler] = {}
         self._router_nodes: list[str] = []  # Where routers have stopped. Clients know those addresses.
+        self._divided: object = None
         self._status: dict[str, Any] | None = None
         self._task = asyncio.create_task(self._run())
 
@@ -72,7 +76,7 @@ class Controller:
         }
         actors.free_groups(self._name, but=found)
         members = [_Tracked(name, handle) for name, handle in found.items()]
-        await asyncio.gather(*(self._ask(member, None) for member in members))
+        await asyncio.gather(*(self._ask(member) for member in members))
         for member in members:
             self._track(member)
         while True:
@@ -86,6 +90,7 @@ class Controller:
             await asyncio.sleep(_PERIOD_SECONDS)
 
     def _reconcile(self, deployment: Deployment) -> None:
+        self._divide_workers()
         if deployment.pools["router"].template.needs_own_node:
             self._stop_crowded_routers()
         nodes = live_nodes()
@@ -135,7 +140,7 @@ class Controller:
         workers, members = set(self._worker_addresses("ready")), self._members.values()
         for one in members:
             is_router = one.seen.kind == "router" and one.seen.state == "ready"
-            own = workers.intersection(self._workers_for(one)) if is_router else set()
+            own = workers.intersection(one.workers or ()) if is_router else set()
             one.unlinked = own.difference(one.report.said.get("linked", ()))
             if not one.unlinked:
                 one.linked_at = time.monotonic()
@@ -200,18 +205,30 @@ class Controller:
     def _track(self, member: _Tracked) -> None:
         async def follow() -> None:
             while True:
-                await self._ask(member, self._workers_for(member) if member.seen.kind == "router" else None)
+                await self._ask(member)
                 await asyncio.sleep(_PERIOD_SECONDS)
 
         self._members[member.name], member.task = member, asyncio.create_task(follow())
 
-    def _workers_for(self, router: _Tracked) -> list[str]:
-        return self._worker_addresses("ready", "draining")
+    def _divide_workers(self) -> None:
+        """A router that drains or is not ready keeps its share."""
+        members = [(one, one.seen) for one in self._members.values()]
+        workers = {
+            one.report.said["address"]: f"{seen.kind}/{one.report.said['weights_id']}"
+            for one, seen in members
+            if seen.kind != "router" and seen.state in ("ready", "draining")
+        }
+        routers = {one.name: one for one, seen in members if seen.kind == "router"}
+        ready = [name for name, one in routers.items() if one.seen.state == "ready"]
+        if self._divided != (ready, workers):
+            self._divided = ready, workers
+            for name, share in divide(ready, workers).items():
+                routers[name].workers, routers[name].others = share, others_than(share, workers)
 
-    async def _ask(self, member: _Tracked, workers: list[str] | None) -> None:
+    async def _ask(self, member: _Tracked) -> None:
         try:
             async with asyncio.timeout(_SILENCE_SECONDS):
-                member.report = await member.handle.report.remote(workers)
+                member.report = await member.handle.report.remote(member.workers, member.others)
         except ActorDiedError as error:
             if error.actor_init_failed:  # Such as a node that lacks kvrelay.
                 member.report = Report("failed", str(error))

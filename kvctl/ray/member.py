@@ -54,9 +54,10 @@ class Member:
         self._report = Report("starting", node=node, host=host, resources=template.resources)
         self._keeper = asyncio.create_task(self._keep())
 
-    async def report(self, workers: list[str] | None = None) -> Report:
+    async def report(self, workers: list[str] | None = None, others: dict[str, str] | None = None) -> Report:
+        """A router is told its own workers, and the role of each that is left to other routers."""
         if workers is not None and self._child and self._template.kind == "router" and self._report.said:
-            self._child.tell_workers(workers)
+            self._child.tell_workers(workers, others)
         return self._report
 
     async def drain(self) -> None:
