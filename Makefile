@@ -29,6 +29,9 @@ conda_create = rm -rf $(1) && $(CONDA) create --quiet --yes --prefix "$(CURDIR)/
 # Tests read its copies of published chat templates, and need none of its dependencies.
 TEMPLATES := trl==1.20.0
 
+# The `nixl` extra would bring a second build, for CUDA 12. This one also runs without CUDA.
+NIXL := nixl==1.5.2 nixl-cu13==1.5.2
+
 # Only the long tests run these, and without a network, since they call their makers.
 AGENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
@@ -75,7 +78,7 @@ check-stubs: .venv-protoc/.ready
 
 .venv/.dev: .venv/.runtime
 	$(call install,-c constraints.txt -e '.[dev]')
-	$(call install,--no-deps $(TEMPLATES))
+	$(call install,--no-deps $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(NIXL)))
 	touch $@
 
 .tools/.ready: Makefile

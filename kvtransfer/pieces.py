@@ -44,8 +44,12 @@ class Peers(Protocol):
 
 
 async def reached(mark: "Mark") -> None:
-    if not mark.query():
-        await asyncio.to_thread(mark.synchronize)
+    try:
+        if not mark.query():
+            await asyncio.to_thread(mark.synchronize)
+    except asyncio.CancelledError:
+        mark.synchronize()  # The copy's staging slot is about to go to another link.
+        raise
 
 
 def span_of(values: range) -> pb.Span:

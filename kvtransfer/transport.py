@@ -1,4 +1,4 @@
-"""A worker's links: made on demand, one to each source, by the best transport that the pair shares.
+"""A worker's links: one to each source in use, by the best transport that the pair shares.
 
 The receiver pulls, and only it writes its own pool. A lost link fails its transfers and nothing else.
 """
@@ -23,9 +23,9 @@ class Transport:
         self.fallbacks = 0
         self._server, self._local = server, local
         # Gloo is no faster than gRPC. It is there so that NCCL's code can run without a GPU.
-        # NCCL would carry KV past mutual TLS in the clear.
-        takes_nccl = local.device.is_gpu and not local.network.is_encrypted
-        best_first = ["ipc", "nccl", "grpc"] if takes_nccl else ["ipc", "grpc"]
+        fast = ["nixl", "nccl"] if local.device.is_gpu else ["nixl"]
+        # NIXL and NCCL would carry KV past mutual TLS in the clear.
+        best_first = ["ipc", *([] if local.network.is_encrypted else fast), "grpc"]
         self._candidates = best_first if choice == "auto" else [choice]
         self._links: dict[str, asyncio.Future[IncomingLink | str]] = {}  # A string says why there is none.
         self._open: list[IncomingLink] = []

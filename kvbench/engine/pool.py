@@ -48,6 +48,10 @@ class Pool:
             spec.cache_groups()[0], torch.bfloat16, settings.block_size, count
         )
 
+    @property
+    def size(self) -> int:
+        return self.tokens * self.store.geometry.token_bytes
+
     def fill(self, seed: int) -> None:
         fill(self.store, [self.blocks], self.tokens, seed)
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import torch
 import uvloop
 
+from kvbench.engine.grpc_bound import Bound, measure_bound, offer_bare_stream
 from kvbench.engine.pool import Pool
 from kvengine.models.config import read_config
 from kvengine.models.spec import spec_of
@@ -52,6 +53,7 @@ def run_source(settings: Settings) -> None:
     async def serve() -> None:
         server = network.server()
         Transport(server, Endpoint(pool.store.device, settings.host, network), "auto").offer(pool.send)
+        offer_bare_stream(server, pool)
         address = network.bind(server, settings.host, settings.port, "--listen or --host")
         await server.start()
         print(f"Listening on {address}", flush=True)
@@ -96,6 +98,7 @@ async def _measure(settings: Settings, pool: Pool, address: str, required: Colle
     transports = {name: Transport(local.network.server(), local, name) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     failures: dict[str, str] = {}
+    bounds, channel = list[Bound](), local.network.channel(address)
     for round_number in range(1 + _ROUNDS):
         for name in (name for name in names if name not in failures):
             if round_number == 0:
@@ -110,9 +113,11 @@ async def _measure(settings: Settings, pool: Pool, address: str, required: Colle
                 raise KvrelayError(f"{name} delivered wrong bytes")
             if name in failures and name in required:
                 raise KvrelayError(failures[name])
-    await asyncio.gather(*(transport.close() for transport in transports.values()))
+            if name == "grpc":  # Right after it, so that the machine's drift falls on both alike.
+                bounds.append(await measure_bound(channel, local.network, pool))
+    await asyncio.gather(channel.close(), *(transport.close() for transport in transports.values()))
 
-    size = pool.tokens * pool.store.geometry.token_bytes
+    size = pool.size
     figures = []
     for name in names:
         if name in failures:
@@ -127,7 +132,20 @@ async def _measure(settings: Settings, pool: Pool, address: str, required: Colle
                     rate,
                 )
             )
-    return figures
+    return figures + (_against_bound(size, seconds["grpc"][1:], bounds[1:]) if bounds else [])
+
+
+def _against_bound(size: int, seconds: list[float], bounds: list[Bound]) -> list[Figure]:
+    library, gather, scatter = (size / statistics.median(part) / 1e9 for part in zip(*bounds, strict=True))
+    rate = size / statistics.median(bound.seconds for bound in bounds) / 1e9
+    share = statistics.median(bound.seconds / taken for bound, taken in zip(bounds, seconds, strict=True))
+    parts = (
+        f"gRPC alone at {library:.2f}, then the slower of gather at {gather:.2f} and scatter at {scatter:.2f}"
+    )
+    return [
+        Figure("grpc bound", f"{rate:.2f} GB/s", parts, rate),
+        Figure("grpc share of its bound", f"{share:.2f}", "median of the rounds' shares", share),
+    ]
 
 
 def _exit_with_parent() -> None:

@@ -22,6 +22,8 @@ from kvrelay.tasks import all_or_none, until_one_ends
 from kvrelay.tracing import Tracing
 from kvtransfer.backends.base import Endpoint
 from kvtransfer.backends.collective import why_no_nccl
+from kvtransfer.nixl_agents import Agent
+from kvtransfer.transfer import TransferError
 from kvworker.health import serve_health
 from kvworker.worker import Worker
 
@@ -41,6 +43,8 @@ def run_worker(role: str, launch: Launch, announce: Announce) -> None:
     checked_spec(launch.folder, hardware, rank.tp_size, settings.hf_overrides)
     if settings.kv_transport == "nccl":
         _require_nccl(hardware, settings)
+    if settings.kv_transport == "nixl":
+        _require_nixl(hardware, settings)
     tracing = Tracing(role, settings.otlp_traces_endpoint)
 
     async def serve(followers: Followers) -> None:
@@ -73,6 +77,13 @@ async def _work(worker: Worker, settings: Settings) -> None:
     if settings.health_port:
         work.append(serve_health(settings.worker_host, settings.health_port, worker.began_to_drain()))
     await until_one_ends(*work)
+
+
+def _require_nixl(hardware: Hardware, settings: Settings) -> None:
+    try:
+        Agent(hardware.device, settings.advertised_host, hardware.device.shared_buffer(1)).destroy()
+    except TransferError as error:
+        raise StartupError(f"--kv-transport nixl: {error}; or use auto") from None
 
 
 def _require_nccl(hardware: Hardware, settings: Settings) -> None:

@@ -10,11 +10,16 @@ from kvrelay.blocks import blocks_for
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
-# Python, torch, the compiler and a step's activations.
-HOST_RUNTIME_BYTES = 600 << 20
+# Each part of a rank's staging arena (`kvtransfer.arena`). A piece's messages and launches take about a
+# millisecond, which only a large slot hides. On a CPU, slots are small enough to stay in the cache.
+STAGING_SLOTS, HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8, 4 << 20, 32 << 20
+# Both have a part for sending and one for receiving. The host has a third, in shared memory.
+HOST_ARENA_BYTES, GPU_ARENA_BYTES = 3 * STAGING_SLOTS * HOST_SLOT_BYTES, 2 * STAGING_SLOTS * GPU_SLOT_BYTES
+# Python, torch, the compiler, a step's activations and the arena.
+HOST_RUNTIME_BYTES = (600 << 20) + HOST_ARENA_BYTES
 # What torch's allocator does not see or has yet to allocate: the CUDA context, compiled
-# kernels, graphs and a few links' staging buffers.
-_GPU_RUNTIME_BYTES = 1536 << 20
+# kernels, graphs and the arena.
+_GPU_RUNTIME_BYTES = (1024 << 20) + GPU_ARENA_BYTES
 # A full step of prompts by default. A longer one gains little, and stalls colocated streams for longer.
 _GPU_STEP_SECONDS = 0.15
 # Of the pools' memory, the bounded group takes at least the first share, and by default up to the second, or

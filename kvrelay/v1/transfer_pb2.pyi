@@ -23,8 +23,41 @@ class LinkRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class Place(_message.Message):
+        """Sent by "nixl", once after the offer, to try the connection, and then after each piece's header: where
+        the source is to write.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        AGENT_FIELD_NUMBER: _builtins.int
+        AGENT_METADATA_FIELD_NUMBER: _builtins.int
+        ADDRESS_FIELD_NUMBER: _builtins.int
+        ON_GPU_FIELD_NUMBER: _builtins.int
+        GPU_INDEX_FIELD_NUMBER: _builtins.int
+        agent: _builtins.str
+        agent_metadata: _builtins.bytes
+        address: _builtins.int
+        on_gpu: _builtins.bool
+        gpu_index: _builtins.int
+        def __init__(
+            self,
+            *,
+            agent: _builtins.str = ...,
+            agent_metadata: _builtins.bytes = ...,
+            address: _builtins.int = ...,
+            on_gpu: _builtins.bool = ...,
+            gpu_index: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "agent_metadata", b"agent_metadata", "gpu_index", b"gpu_index", "on_gpu", b"on_gpu"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Free(_message.Message):
-        """Staging slots that the receiver has finished with."""
+        """The slots of pieces that the receiver has finished with."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -113,6 +146,7 @@ class LinkRequest(_message.Message):
     PULL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     FREE_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     cancel: _builtins.int
     """The number of a transfer to stop. Pieces that are under way still come."""
     @_builtins.property
@@ -121,6 +155,8 @@ class LinkRequest(_message.Message):
     def pull(self) -> Global___LinkRequest.Pull: ...
     @_builtins.property
     def free(self) -> Global___LinkRequest.Free: ...
+    @_builtins.property
+    def place(self) -> Global___LinkRequest.Place: ...
     def __init__(
         self,
         *,
@@ -128,12 +164,13 @@ class LinkRequest(_message.Message):
         pull: Global___LinkRequest.Pull | None = ...,
         cancel: _builtins.int = ...,
         free: Global___LinkRequest.Free | None = ...,
+        place: Global___LinkRequest.Place | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "pull", b"pull"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "place", b"place", "pull", b"pull"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "pull", b"pull"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "free", b"free", "kind", b"kind", "open", b"open", "place", b"place", "pull", b"pull"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "pull", "cancel", "free"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "pull", "cancel", "free", "place"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -145,7 +182,7 @@ class LinkResponse(_message.Message):
 
     @_typing.final
     class Offer(_message.Message):
-        """The source's staging slots. A piece keeps its slot until the receiver frees it."""
+        """A piece keeps its slot until the receiver frees it."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -156,7 +193,11 @@ class LinkResponse(_message.Message):
         STORE_HOST_FIELD_NUMBER: _builtins.int
         STORE_PORT_FIELD_NUMBER: _builtins.int
         slots: _builtins.int
+        """How many pieces may be under way. The receiver may save up half of them before it frees any.
+        -1 if the slots are the source's own memory, which other links need: each is then freed at once.
+        """
         slot_bytes: _builtins.int
+        """The most that a piece holds."""
         shared_file: _builtins.str
         """Set by "ipc" on a CPU: the name of a file in shared memory."""
         store_host: _builtins.str
@@ -224,7 +265,26 @@ class LinkResponse(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Written(_message.Message):
+        """Sent by "nixl", in answer to a Place."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class End(_message.Message):
+        """The receiver trusts no piece before this. If it reads the source's own slots, this comes only after it
+        has freed them, which shows that they had not been given to another link.
+        """
+
         DESCRIPTOR: _descriptor.Descriptor
 
         MOVE_FIELD_NUMBER: _builtins.int
@@ -251,6 +311,7 @@ class LinkResponse(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     PIECE_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    WRITTEN_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """Set by "grpc": a piece's bytes. It must be encoded first, with a tag and a length of four bytes each."""
@@ -260,19 +321,22 @@ class LinkResponse(_message.Message):
     def piece(self) -> Global___LinkResponse.Piece: ...
     @_builtins.property
     def end(self) -> Global___LinkResponse.End: ...
+    @_builtins.property
+    def written(self) -> Global___LinkResponse.Written: ...
     def __init__(
         self,
         *,
         offer: Global___LinkResponse.Offer | None = ...,
         piece: Global___LinkResponse.Piece | None = ...,
         end: Global___LinkResponse.End | None = ...,
+        written: Global___LinkResponse.Written | None = ...,
         data: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "kind", b"kind", "offer", b"offer", "piece", b"piece", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "piece", "end"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["offer", "piece", "end", "written"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -289,11 +353,13 @@ class CudaMemory(_message.Message):
     COUNTER_FILE_FIELD_NUMBER: _builtins.int
     COUNTER_OFFSET_FIELD_NUMBER: _builtins.int
     EVENT_HANDLE_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
     handle: _builtins.bytes
     offset_bytes: _builtins.int
     counter_file: _builtins.bytes
     counter_offset: _builtins.int
     event_handle: _builtins.bytes
+    size_bytes: _builtins.int
     def __init__(
         self,
         *,
@@ -302,10 +368,11 @@ class CudaMemory(_message.Message):
         counter_file: _builtins.bytes = ...,
         counter_offset: _builtins.int = ...,
         event_handle: _builtins.bytes = ...,
+        size_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counter_file", b"counter_file", "counter_offset", b"counter_offset", "event_handle", b"event_handle", "handle", b"handle", "offset_bytes", b"offset_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counter_file", b"counter_file", "counter_offset", b"counter_offset", "event_handle", b"event_handle", "handle", b"handle", "offset_bytes", b"offset_bytes", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

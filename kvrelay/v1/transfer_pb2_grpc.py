@@ -45,7 +45,7 @@ class TransferServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Link(self, request_iterator, context):
-        """A receiver's long-lived link to a source, shared by all the transfers between them. It begins with
+        """A receiver's link to a source, shared by all the transfers between them. It begins with
         Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -32,7 +32,7 @@ class TransferServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferServiceAsyncStub: ...
     Link: _grpc.StreamStreamMultiCallable[_transfer_pb2.LinkRequest, _transfer_pb2.LinkResponse]
-    """A receiver's long-lived link to a source, shared by all the transfers between them. It begins with
+    """A receiver's link to a source, shared by all the transfers between them. It begins with
     Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
     """
 
@@ -40,7 +40,7 @@ class TransferServiceStub:
 class TransferServiceAsyncStub(TransferServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Link: _aio.StreamStreamMultiCallable[_transfer_pb2.LinkRequest, _transfer_pb2.LinkResponse]  # type: ignore[assignment]
-    """A receiver's long-lived link to a source, shared by all the transfers between them. It begins with
+    """A receiver's link to a source, shared by all the transfers between them. It begins with
     Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
     """
 
@@ -51,7 +51,7 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_transfer_pb2.LinkRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.LinkResponse], _abc.AsyncIterator[_transfer_pb2.LinkResponse]]:
-        """A receiver's long-lived link to a source, shared by all the transfers between them. It begins with
+        """A receiver's link to a source, shared by all the transfers between them. It begins with
         Open and Offer; FAILED_PRECONDITION says why the transport cannot be used.
         """
 

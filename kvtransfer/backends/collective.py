@@ -8,7 +8,7 @@ each. Every wait has a deadline, and closing aborts whatever still waits.
 import asyncio
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -22,7 +22,7 @@ from kvengine.distributed.process_groups import gloo_group, host_store, join_sto
 from kvengine.distributed.ranks import Rank
 from kvengine.platform.device import CPU
 from kvrelay.v1 import transfer_pb2 as pb
-from kvtransfer.backends.base import CPU_SLOTS, GPU_SLOTS, Endpoint, Header, Offer, Receiver, Sender
+from kvtransfer.backends.base import Endpoint, Header, Offer, Receiver, Sender, ToReceiver, ToSource
 from kvtransfer.transfer import TransferError
 
 _SENDER, _RECEIVER = 0, 1
@@ -37,31 +37,28 @@ def why_no_nccl(local: Endpoint) -> str | None:
 
 
 class _Channel:
-    def __init__(self, local: Endpoint, transport: str, rank: int, slots: int, slot_bytes: int) -> None:
+    def __init__(self, local: Endpoint, transport: str, rank: int) -> None:
         if transport == "nccl" and (reason := why_no_nccl(local)):
             raise TransferError(reason)
         self._local, self._transport, self._rank = local, transport, rank
-        if transport == "nccl":
-            self._device = local.device
-            self.slots = local.device.shared_buffer(slots * slot_bytes).view(slots, -1)
-        else:
-            self._device = CPU
-            self.slots = local.device.host_buffer(slots * slot_bytes, torch.uint8).view(slots, -1)
+        self._device = local.device if transport == "nccl" else CPU
         self._stream, self._thread = self._device.new_stream(urgency=1), ThreadPoolExecutor(1, transport)
         self._group: Any = None
+        self._piece: Future[None] | None = None
 
     async def connect(self, store: Callable[[], Any]) -> None:
         def meet() -> None:
             self._group = self._new_group(store())
             # NCCL connects at the first use, inside the call. Taking a turn for that could deadlock.
-            self._transfer(self.slots[0, :1], _CONNECT_DEADLINE, nullcontext())
+            self._transfer(self._device.shared_buffer(1), _CONNECT_DEADLINE, nullcontext())
 
         async with asyncio.timeout(_CONNECT_DEADLINE.total_seconds()):
             await asyncio.wrap_future(self._thread.submit(meet))
 
     async def transfer(self, data: Tensor) -> None:
         turn = launching(self._device.torch)
-        await asyncio.wrap_future(self._thread.submit(self._transfer, data, _PIECE_DEADLINE, turn))
+        self._piece = self._thread.submit(self._transfer, data, _PIECE_DEADLINE, turn)
+        await asyncio.wrap_future(self._piece)
 
     async def close(self) -> None:
         def drop() -> None:
@@ -73,6 +70,8 @@ class _Channel:
         finally:
             self._thread.submit(drop)
             self._thread.shutdown(wait=False)
+            if self._piece:  # Until its deadline, Gloo may still write to the slot.
+                await asyncio.gather(asyncio.wrap_future(self._piece), return_exceptions=True)
 
     def _transfer(self, data: Tensor, deadline: timedelta, turn: AbstractContextManager[object]) -> None:
         with self._device.on(self._stream):
@@ -92,19 +91,19 @@ class _Channel:
 class CollectiveSender(Sender):
     def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
         is_nccl = opening.transport == "nccl"
-        self._channel = _Channel(local, opening.transport, _SENDER, *(GPU_SLOTS if is_nccl else CPU_SLOTS))
+        self._channel = _Channel(local, opening.transport, _SENDER)
         if is_nccl and not opening.gpu:
             raise TransferError("NCCL needs GPUs, and the receiver is on the CPU")
         # With a host id of its own, a process looks to NCCL like another machine.
         if is_nccl and opening.gpu == local.gpu and "NCCL_HOSTID" not in os.environ:
             raise TransferError("NCCL refuses two ranks on one GPU")
         self._store = host_store(local.host, _CONNECT_DEADLINE)
-        self.slots, self.offer = (
-            self._channel.slots,
-            Offer(store_host=local.host, store_port=self._store.port),
+        self.slots = local.arena.for_sending(on_gpu=is_nccl)
+        self.offer = Offer(
+            slots=4, slot_bytes=self.slots.slot_bytes, store_host=local.host, store_port=self._store.port
         )
 
-    async def connect(self) -> None:
+    async def connect(self, peer: ToReceiver) -> None:
         await self._channel.connect(lambda: self._store)
 
     async def push(self, data: Tensor) -> None:
@@ -116,19 +115,17 @@ class CollectiveSender(Sender):
 
 class CollectiveReceiver(Receiver):
     def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
-        self._offer, self._channel = (
-            offer,
-            _Channel(local, transport, _RECEIVER, offer.slots, offer.slot_bytes),
-        )
+        self._offer, self._channel = offer, _Channel(local, transport, _RECEIVER)
+        self.slots = local.arena.for_receiving(on_gpu=transport == "nccl")
 
-    async def connect(self) -> None:
+    async def connect(self, peer: ToSource) -> None:
         host, port = self._offer.store_host, self._offer.store_port
         await self._channel.connect(lambda: join_store(host, port, _CONNECT_DEADLINE))
 
-    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
-        data = self._channel.slots[header.slot, : header.size_bytes]
-        await self._channel.transfer(data)
-        return data
+    async def receive(self, header: Header, enclosed: memoryview, into: Tensor | None) -> Tensor:
+        assert into is not None
+        await self._channel.transfer(into)
+        return into
 
     async def close(self) -> None:
         await self._channel.close()

@@ -6,6 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from kvengine.platform.device import Device
 from kvrelay.v1 import transfer_pb2 as pb
 from kvtransfer.backends.base import Endpoint, Header, Offer, Receiver, Sender
 from kvtransfer.transfer import TransferError
@@ -18,11 +19,14 @@ _SLOTS = 8
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
+def piece_bytes(device: Device) -> int:
+    return _GPU_SLOT_BYTES if device.is_gpu else _CPU_SLOT_BYTES
+
+
 class InlineSender(Sender):
     def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
-        size = _GPU_SLOT_BYTES if local.device.is_gpu else _CPU_SLOT_BYTES
-        self.slots = local.device.host_buffer(_SLOTS * size, torch.uint8).view(_SLOTS, -1)
-        self.offer = Offer()
+        self.slots = local.arena.for_sending(on_gpu=False)
+        self.offer = Offer(slots=_SLOTS, slot_bytes=piece_bytes(local.device))
 
     def enclose(self, header: Header, data: Tensor) -> memoryview:
         enclosed = data.numpy().data
@@ -34,7 +38,7 @@ class InlineReceiver(Receiver):
     def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
         pass
 
-    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
+    async def receive(self, header: Header, enclosed: memoryview, into: Tensor | None) -> Tensor:
         if xxhash.xxh3_64_intdigest(enclosed) != header.checksum:
             raise TransferError("a piece was damaged on the way")
         return torch.frombuffer(enclosed, dtype=torch.uint8)

@@ -4,37 +4,15 @@ Between GPUs they are device memory, shared by CUDA IPC. Between CPUs they are a
 """
 
 import asyncio
-import math
-import mmap
-import secrets
-import tempfile
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvrelay.v1 import transfer_pb2 as pb
-from kvtransfer.backends.base import CPU_SLOTS, GPU_SLOTS, Endpoint, Header, Offer, Receiver, Sender
+from kvtransfer.backends.base import LENT, Endpoint, Header, Offer, Receiver, Sender
 from kvtransfer.machine import this_machine
+from kvtransfer.shared_file import open_shared, path_of
 from kvtransfer.transfer import TransferError
-
-_FOLDER = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
-
-
-def _shared_path(name: str) -> Path:
-    # Parsing the name keeps a peer from pointing at any other file.
-    return _FOLDER / f"kvrelay-{bytes.fromhex(name).hex()}"
-
-
-def _fill(path: Path) -> None:
-    with path.open("r+b") as file:
-        file.write(bytes(math.prod(CPU_SLOTS)))
-
-
-def _map(path: Path) -> Tensor:
-    with path.open("r+b") as file:
-        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
 
 
 class SharedSender(Sender):
@@ -43,65 +21,38 @@ class SharedSender(Sender):
             raise TransferError(
                 "the two workers are on different hosts, or in containers that share no memory"
             )
-        self._device = local.device
-        self._path: Path | None = None
+        arena = local.arena
         if local.device.is_gpu and opening.gpu:
-            self.slots = local.device.shared_buffer(math.prod(GPU_SLOTS)).view(GPU_SLOTS)
-            storage: Any = self.slots.untyped_storage()
-            with local.device.current():
-                _, handle, _, offset, counter, counter_offset, event, _ = storage._share_cuda_()
-            memory = pb.CudaMemory(
-                handle=handle,
-                offset_bytes=offset,
-                counter_file=counter,
-                counter_offset=counter_offset,
-                event_handle=event,
-            )
-            self.offer = Offer(cuda_memory=memory)
-            return
-        self.offer = Offer(shared_file=secrets.token_hex(16))
-        self._path = _shared_path(self.offer.shared_file)
-        self._path.touch(0o600, exist_ok=False)
-
-    async def reserve(self) -> None:
-        if self._path:
-            # Writing takes as long as a step, and if the folder is full, fails now and not by SIGBUS.
-            await asyncio.to_thread(_fill, self._path)
-            self.slots = _map(self._path).view(CPU_SLOTS)
+            self.slots, self.offer = arena.for_sending(on_gpu=True), Offer(cuda_memory=arena.cuda_memory)
+        else:
+            self.slots, self.offer = arena.for_sharing(), Offer(shared_file=arena.file.new_name())
+        self.offer.slots, self.offer.slot_bytes = LENT, self.slots.slot_bytes
 
     async def close(self) -> None:
-        if self._path:
-            self._path.unlink(missing_ok=True)
-        await asyncio.to_thread(self._device.synchronize)
+        if self.offer.shared_file:
+            path_of(self.offer.shared_file).unlink(missing_ok=True)
 
 
 class SharedReceiver(Receiver):
     def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
         self._device = local.device
-        memory = self._open_cuda(offer) if offer.HasField("cuda_memory") else self._open_file(offer)
-        self._slots = memory.view(offer.slots, offer.slot_bytes)
+        is_cuda = offer.HasField("cuda_memory")
+        memory = self._open_cuda(offer.cuda_memory) if is_cuda else open_shared(offer.shared_file)
+        self._lent = memory.view(-1, offer.slot_bytes)
 
-    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
-        return self._slots[header.slot, : header.size_bytes]
+    async def receive(self, header: Header, enclosed: memoryview, into: Tensor | None) -> Tensor:
+        return self._lent[header.slot, : header.size_bytes]
 
     async def close(self) -> None:
         await asyncio.to_thread(self._device.synchronize)  # A kernel may still be reading the slots.
 
-    def _open_file(self, offer: Offer) -> Tensor:
-        path = _shared_path(offer.shared_file)
-        if not path.exists():
-            raise TransferError(f"the two workers do not share {_FOLDER}")
-        memory = _map(path)
-        path.unlink()  # From here on, even a killed pair leaves nothing behind.
-        return memory
-
-    def _open_cuda(self, offer: Offer) -> Tensor:
-        memory, place = offer.cuda_memory, self._device.torch
+    def _open_cuda(self, memory: pb.CudaMemory) -> Tensor:
+        place = self._device.torch
         # Opening it under our own GPU is what turns on peer access to the source's. The source
         # sends a header only after its copy has ended, so its event need not be waited for.
         with self._device.current():
             storage = torch.UntypedStorage._new_shared_cuda(
-                place.index, memory.handle, offer.slots * offer.slot_bytes, memory.offset_bytes,
+                place.index, memory.handle, memory.size_bytes, memory.offset_bytes,
                 memory.counter_file, memory.counter_offset, memory.event_handle, False,
             )  # fmt: skip
         return torch.empty(0, dtype=torch.uint8, device=place).set_(storage)

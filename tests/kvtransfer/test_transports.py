@@ -39,7 +39,7 @@ NETWORK = Network(SETTINGS)
 TOKENS = 2000  # 46 MB: many more pieces than a link has slots, except between GPUs.
 GPUS = torch.cuda.device_count()
 HAS_NCCL_PEER = GPUS > 1 or (GPUS == 1 and "NCCL_HOSTID" in os.environ)
-each_transport = pytest.mark.parametrize("name", ["grpc", "gloo", "ipc"])
+each_transport = pytest.mark.parametrize("name", ["grpc", "gloo", "ipc", "nixl"])
 
 
 class Peer:
