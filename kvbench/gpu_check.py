@@ -79,9 +79,9 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
         *["--model", str(model)] * bool(model),
         "--part",
     ]
-    # Compiling for other GPUs, and waiting out frozen peers, are left to CI, which lacks only NCCL.
+    # Compiling for other GPUs, and waiting out frozen peers, are left to CI, which lacks NCCL and GPU memory.
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-n", "2" if rehearse else "8"]
-    tests += ["-k", "not test_compile and (nccl or not frozen)"]
+    tests += ["-k", "not test_compile and (nccl or nixl or not frozen)"]
     tests += (
         ["tests/kvtransfer/test_transfer.py"]
         if rehearse
@@ -102,7 +102,7 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
         Part("deterministic long context", [*long, "--deterministic"], 90, targets={}),
         Part("split cluster", [*own, "hand-off"], 150),
         *[Part("fp8 experts", [*experts, "--quantization", "fp8"], 150, targets={})] * (not rehearse),
-        Part("transports", [*bench, "transports", shape, *options], 70, two_hosts),
+        Part("transports", [*bench, "transports", shape, *options], 90, two_hosts),
         Part("quantised steps", [*own, "quantised"], 240),
         Part("throughput", [*own, "throughput"], 150),
         *[Part("tensor parallel", [*own, "tensor-parallel"], 150)] * (gpus > 1),

@@ -12,11 +12,17 @@ if not torch.cuda.is_available():
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / "build/numba"))
 
 from tests.support.models import save_tiny_model
+from tests.support.processes import need_nixl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 gc.set_threshold(20_000)
+
+
+def pytest_runtest_setup(item):
+    if "nixl" in item.name:
+        need_nixl()
 
 
 @pytest.fixture(scope="session")

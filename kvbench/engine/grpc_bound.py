@@ -7,8 +7,8 @@ import grpc
 import torch
 
 from kvbench.engine.pool import Pool
+from kvengine.cache.sizing import HOST_SLOT_BYTES
 from kvrelay.network import Network
-from kvtransfer.backends.inline import piece_bytes
 from kvtransfer.transfer import regions
 
 _SERVICE = "kvrelay.bench.BareStream"
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
 
 def offer_bare_stream(server: grpc.aio.Server, pool: Pool) -> None:
     """As many bytes as the pool has, in one ready-made message of a piece's size, again and again."""
-    message = b"\x38" * piece_bytes(pool.store.device)
+    message = b"\x38" * HOST_SLOT_BYTES
 
     async def stream(_: bytes, context: Any) -> None:
         for start in range(0, pool.size, len(message)):
@@ -46,7 +46,7 @@ async def measure_bound(channel: grpc.aio.Channel, network: Network, pool: Pool)
     while await call.read() is not grpc.aio.EOF:
         pass
     seconds, store = [time.perf_counter() - started], pool.store
-    slot = store.device.host_buffer(piece_bytes(store.device), torch.uint8)
+    slot = store.device.host_buffer(HOST_SLOT_BYTES, torch.uint8)
     pieces = [
         (region, slot[: store.geometry.wire_bytes(region)])
         for region in regions(store.geometry, range(pool.tokens), len(slot))

@@ -139,9 +139,7 @@ def _against_bound(size: int, seconds: list[float], bounds: list[Bound]) -> list
     library, gather, scatter = (size / statistics.median(part) / 1e9 for part in zip(*bounds, strict=True))
     rate = size / statistics.median(bound.seconds for bound in bounds) / 1e9
     share = statistics.median(bound.seconds / taken for bound, taken in zip(bounds, seconds, strict=True))
-    parts = (
-        f"gRPC alone at {library:.2f}, then the slower of gather at {gather:.2f} and scatter at {scatter:.2f}"
-    )
+    parts = f"gRPC alone ({library:.2f}) plus the slower of gather ({gather:.2f}) and scatter ({scatter:.2f})"
     return [
         Figure("grpc bound", f"{rate:.2f} GB/s", parts, rate),
         Figure("grpc share of its bound", f"{share:.2f}", "median of the rounds' shares", share),

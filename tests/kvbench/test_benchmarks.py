@@ -69,9 +69,10 @@ def test_bench_kernels_reports_steps_and_transports_and_saves_a_profile(tmp_path
     assert scores.pop("nccl transport") is None
     steps, transports = (
         ["decode 3 x 40", "the same, with top-p", "a prompt of 40 beside 0 streams", "prefill 120"],
-        [f"{name} transport" for name in ("grpc", "ipc", "gloo")],
+        [f"{name} transport" for name in ("grpc", "ipc", "nixl", "gloo")],
     )
-    assert list(scores) == ["memory bandwidth", "matrix rate", *steps, "profile", *transports]
+    bound = ["grpc bound", "grpc share of its bound"]
+    assert list(scores) == ["memory bandwidth", "matrix rate", *steps, "profile", *transports, *bound]
     assert all(score > 0 for score in scores.values())
 
 

@@ -20,6 +20,7 @@ from tests.support.cluster import (
 )
 from tests.support.kv import poison
 from tests.support.models import byte_tokenizer, random_prompt, save_tiny_model
+from tests.support.variants import long
 
 X = (random_prompt(4 * BLOCK + 3), seeded(20))
 
@@ -70,10 +71,13 @@ async def test_no_leak_with_nothing_to_send(tiny):
         assert cluster.decode.state.receiver.bytes_received == moved
 
 
-async def test_late_bytes_of_a_cancelled_transfer_do_not_reach_the_next_holder_of_its_blocks(tiny):
+@pytest.mark.parametrize("transport", ["grpc", long("nixl")])
+async def test_late_bytes_of_a_cancelled_transfer_do_not_reach_the_next_holder_of_its_blocks(tiny, transport):
     y = (random_prompt(4 * BLOCK, seed=1), seeded(20))
     expected = await undisturbed(tiny, [y])
-    async with strict_cluster(tiny, num_kv_blocks=6, max_num_batched_tokens=BLOCK) as cluster:
+    async with strict_cluster(
+        tiny, num_kv_blocks=6, max_num_batched_tokens=BLOCK, transport=transport
+    ) as cluster:
         held, released, delivered = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
         async def deliver_despite_cancel(pieces):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 from types import SimpleNamespace
@@ -55,6 +56,11 @@ def started(*command, **popen):
             yield process
         finally:
             process.kill()
+
+
+def need_nixl():
+    if not find_spec("nixl"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("NIXL is not installed")
 
 
 def program(name):

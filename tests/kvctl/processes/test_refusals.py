@@ -1,8 +1,10 @@
 """What cannot start ends with one clear line and a non-zero exit."""
 
 import json
+import os
 import re
 import socket
+import sys
 
 import pytest
 
@@ -65,6 +67,14 @@ def test_too_little_memory(tmp_path):
 )
 def test_what_needs_a_gpu(tiny, flags, message):
     assert_refused(run("serve", tiny, *ONE_WORKER, *flags, env={"CUDA_VISIBLE_DEVICES": ""}), message)
+
+
+@pytest.mark.long
+def test_a_transfer_library_that_is_not_installed(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl'] = None")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = run("serve", tiny, *ONE_WORKER, "--kv-transport", "nixl", env={"PYTHONPATH": path})
+    assert_refused(result, r"NIXL is not installed .* pip install '.\[nixl\]'.* or use auto")
 
 
 def test_a_width_that_does_not_divide_the_heads(tiny):

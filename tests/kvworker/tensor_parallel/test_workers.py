@@ -38,7 +38,7 @@ def pools(folder, prefill, decode, **settings):
     return strict_cluster(folder, prefill={"tp_size": prefill}, decode={"tp_size": decode}, **settings)
 
 
-PAIRS = [(1, 2, "grpc"), (2, 1, "ipc"), (2, 4, "gloo"), (4, 2, "grpc")]
+PAIRS = [(1, 2, "grpc"), (2, 1, "ipc"), (2, 4, "gloo"), (4, 2, "nixl"), (1, 2, "nixl")]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ PAIRS = [(1, 2, "grpc"), (2, 1, "ipc"), (2, 4, "gloo"), (4, 2, "grpc")]
     crossed(
         PAIRS,
         ("dense", "sparse"),
-        quick=list(zip(PAIRS, ("sparse", "dense", "dense", "sparse"), strict=True)),
+        quick=list(zip(PAIRS[:4], ("sparse", "dense", "dense", "sparse"), strict=True)),
     ),
     ids=str,
 )
