@@ -11,6 +11,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import grpc
 import torch
 import uvloop
 
@@ -25,6 +26,7 @@ from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvtransfer.backends import BACKENDS
 from kvtransfer.backends.base import Endpoint
+from kvtransfer.incoming import describe
 from kvtransfer.transfer import TransferError
 from kvtransfer.transport import Transport
 
@@ -114,7 +116,10 @@ async def _measure(settings: Settings, pool: Pool, address: str, required: Colle
             if name in failures and name in required:
                 raise KvrelayError(failures[name])
             if name == "grpc":  # Right after it, so that the machine's drift falls on both alike.
-                bounds.append(await measure_bound(channel, local.network, pool))
+                try:
+                    bounds.append(await measure_bound(channel, local.network, pool))
+                except grpc.aio.AioRpcError as error:
+                    raise KvrelayError(f"the source at {address}: {describe(error)}") from None
     await asyncio.gather(channel.close(), *(transport.close() for transport in transports.values()))
 
     size = pool.size

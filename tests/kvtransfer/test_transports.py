@@ -17,16 +17,12 @@ import pytest
 import torch
 import trustme
 
-from kvbench.engine.pool import Pool
 from kvbench.engine.transports import SOURCE_SEED, local_source, make_pool
 from kvengine.cache.sizing import GPU_ARENA_BYTES, HOST_ARENA_BYTES, STAGING_SLOTS
 from kvengine.distributed import group, launch_order, process_groups
 from kvengine.distributed.process_groups import gloo_group
 from kvengine.distributed.ranks import Rank
-from kvengine.models.config import read_config
-from kvengine.models.spec import spec_of
 from kvengine.platform.device import Device
-from kvplan.costs.shapes import model_folder
 from kvrelay.network import Network
 from kvrelay.settings import Settings
 from kvrelay.v1 import transfer_pb2 as pb
@@ -37,11 +33,9 @@ from kvtransfer.transfer import TransferError, Want, WithdrawnError
 from kvtransfer.transport import Transport
 from tests.support.cluster import until
 from tests.support.processes import in_namespaces, started
+from tests.support.transports import NETWORK, SETTINGS, TOKENS, Peer, slots_in_use
 from tests.support.variants import crossed, long
 
-SETTINGS = Settings(model="smollm2-135m", port=0)
-NETWORK = Network(SETTINGS)
-TOKENS = 2000  # 46 MB: many more pieces than a link has slots, except between GPUs.
 GPUS = torch.cuda.device_count()
 HAS_NCCL_PEER = GPUS > 1 or (GPUS == 1 and "NCCL_HOSTID" in os.environ)
 each_transport = pytest.mark.parametrize("name", ["grpc", "gloo", "ipc", "nixl"])
@@ -71,28 +65,6 @@ from kvtransfer.nixl_agents import Agent
 agent = Agent(CPU, sys.argv[1], CPU.shared_buffer(1))
 print(*{one.laddr.ip for one in psutil.Process().net_connections()})
 """
-
-
-class Peer:
-    async def start(self, stack, name, seed, tokens=TOKENS, network=NETWORK):
-        with model_folder(SETTINGS.model) as folder:
-            self.pool = Pool(SETTINGS, spec_of(read_config(folder)), tokens)
-        # Or drawing its noise is most of a test.
-        with patch("kvbench.engine.pool._PIECE_BYTES", min(2 << 20, tokens << 15)):
-            self.pool.fill(seed)
-        self.server, self.source = network.server(), self.pool.send
-        self.local = Endpoint(self.pool.store.device, "127.0.0.1", network)
-        self.transport = Transport(self.server, self.local, name)
-        self.transport.offer(lambda *request: self.source(*request))
-        self.address = network.bind(self.server, "127.0.0.1", 0, "")
-        await self.server.start()
-        stack.push_async_callback(self.transport.close)
-        stack.push_async_callback(self.server.stop, None)
-        return self
-
-
-def slots_in_use(local):
-    return sum(part.used for part in local.arena.parts.values())
 
 
 @pytest.fixture
@@ -434,10 +406,19 @@ async def test_nixl_that_cannot_connect_gives_one_line_with_the_way_out(
 @pytest.mark.long
 def test_nixl_listens_only_on_the_interface_of_the_workers_address():
     """In a network of its own, with two interfaces beside loopback."""
-    setup = "ip link set lo up; ip link add a type veth peer name b"
-    for name, address in (("a", "10.0.1.1"), ("b", "10.0.2.1")):
+    setup = "mount -t sysfs sysfs /sys; ip link set lo up; ip link add one type veth peer name two"
+    for name, address in (("one", "10.0.1.1"), ("two", "10.0.2.1")):
         setup += f"; ip address add {address}/24 dev {name}; ip link set {name} up"
-    launcher = [*in_namespaces("net"), "sh", "-ec", f'{setup}; "$@"', "sh", sys.executable, "-c", LISTENERS]
+    launcher = [
+        *in_namespaces("net", "mount"),
+        "sh",
+        "-ec",
+        f'{setup}; "$@"',
+        "sh",
+        sys.executable,
+        "-c",
+        LISTENERS,
+    ]
 
     def listeners(host, **variables):
         return subprocess.run([*launcher, host], env=os.environ | variables, capture_output=True, text=True)
