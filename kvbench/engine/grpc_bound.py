@@ -42,7 +42,8 @@ def offer_bare_stream(server: grpc.aio.Server, pool: Pool) -> None:
 async def measure_bound(channel: grpc.aio.Channel, network: Network, pool: Pool) -> Bound:
     """It overwrites the pool."""
     started = time.perf_counter()
-    call: Any = channel.unary_stream(f"/{_SERVICE}/Read")(b"", metadata=network.metadata)
+    read: Any = channel.unary_stream(f"/{_SERVICE}/Read")
+    call = read(b"", metadata=network.metadata)
     while await call.read() is not grpc.aio.EOF:
         pass
     seconds, store = [time.perf_counter() - started], pool.store

@@ -25,7 +25,7 @@ from kvtransfer.arena import Arena
 from kvtransfer.backends.base import Endpoint
 from kvtransfer.transport import Transport
 
-_SETTINGS = Settings(model="smollm2-135m", device="cpu")
+_SETTINGS = Settings.model_validate({"model": "smollm2-135m", "device": "cpu"})
 _PEERS, _TOKENS = 64, 1000
 # The first transfers also warm up the allocator.
 _WARM_UPS = 8
@@ -74,7 +74,7 @@ async def _measure(backend: str, pool: Pool) -> list[str]:
     orders, far_end = context.Pipe()
     (worker := context.Process(target=_run_worker, args=(backend, far_end), daemon=True)).start()
     far_end.close()
-    worker_address, peers, sizes = orders.recv(), [], []
+    worker_address, peers, sizes = orders.recv(), [], list[tuple[int, int]]()
     for _ in range(_PEERS):
         local = _Peer(pool.store.device, "127.0.0.1", Network(_SETTINGS), arena)
         peers.append(await _serve(local, backend, pool))
