@@ -1,6 +1,7 @@
 """`grpc`: the bytes ride in the link's own messages. It works between any two workers."""
 
 import warnings
+from functools import cache
 
 import torch
 import xxhash
@@ -10,19 +11,26 @@ from kvrelay.v1 import transfer_pb2 as pb
 from kvtransfer.backends.base import Endpoint, Header, Offer, Receiver, Sender
 from kvtransfer.transfer import TransferError
 
-# Python's gRPC is fastest near the first size. On a GPU, each piece also costs a launch and a wait.
-_CPU_SLOT_BYTES, _GPU_SLOT_BYTES = 1 << 20, 4 << 20
-_SLOTS = 8
+_SLOTS = 4
 
 # A received piece is only read, so it needs no writable copy.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
+@cache
+def _reuse_message_memory() -> None:
+    """Otherwise each message is copied to fresh pages, which nearly doubles the sender's work.
+
+    glibc gives large blocks back to the kernel, until it has seen a larger one (under 32 MiB) freed.
+    """
+    bytes(31 << 20)
+
+
 class InlineSender(Sender):
     def __init__(self, local: Endpoint, opening: pb.LinkRequest.Open) -> None:
-        size = _GPU_SLOT_BYTES if local.device.is_gpu else _CPU_SLOT_BYTES
-        self.slots = local.device.host_buffer(_SLOTS * size, torch.uint8).view(_SLOTS, -1)
-        self.offer = Offer()
+        _reuse_message_memory()
+        self.slots = local.arena.for_sending(on_gpu=False)
+        self.offer = Offer(slots=_SLOTS, slot_bytes=self.slots.slot_bytes)
 
     def enclose(self, header: Header, data: Tensor) -> memoryview:
         enclosed = data.numpy().data
@@ -32,9 +40,9 @@ class InlineSender(Sender):
 
 class InlineReceiver(Receiver):
     def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
-        pass
+        _reuse_message_memory()
 
-    async def receive(self, header: Header, enclosed: memoryview) -> Tensor:
+    async def receive(self, header: Header, enclosed: memoryview, into: Tensor | None) -> Tensor:
         if xxhash.xxh3_64_intdigest(enclosed) != header.checksum:
             raise TransferError("a piece was damaged on the way")
         return torch.frombuffer(enclosed, dtype=torch.uint8)
