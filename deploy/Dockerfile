@@ -27,7 +27,9 @@ FROM base-${DEVICE}
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/*
-RUN --mount=target=/source pip install --no-cache-dir -c /source/constraints.txt "/source[nixl,otel]"
+# Add nixl only for a network that admits nothing but the cluster: see docs/security.md.
+ARG EXTRAS=otel
+RUN --mount=target=/source pip install --no-cache-dir -c /source/constraints.txt "/source[${EXTRAS}]"
 RUN groupadd --gid 10001 kvrelay \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvrelay \
     && install -d -o kvrelay -g kvrelay /models

@@ -15,6 +15,7 @@ from kvrelay.errors import KvrelayError
 from kvrelay.figures import percentiles
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.performance.calm import START_SECONDS, calm_world
+from kvsim.performance.router_cost import reading_seconds
 from kvsim.workloads.request import Request
 from router.dispatch.jobs import Job, Origin
 from router.dispatch.prefix import Prefix
@@ -179,7 +180,8 @@ class Trial:
         sampling = pb.Sampling(max_tokens=request.output_tokens, repetition_penalty=1)
         prompt = _prompt(request)
         sequence = pb.SequenceSpec(token_ids=prompt, prompt_length=len(prompt), sampling=sampling)
-        self._router.submit([Job(str(index), sequence, reply, prefix=Prefix(prompt, ""))])
+        job = Job(str(index), sequence, reply, prefix=Prefix(prompt, ""))
+        self.world.clock.after(reading_seconds(len(prompt)), self._router.submit, [job])
         self._send_next_in_time()
 
     def _result(self, *, passed: bool) -> Result:

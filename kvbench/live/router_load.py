@@ -1,7 +1,9 @@
-"""Many short requests through one API process: what each costs, and whether its memory grows."""
+"""Many requests through one API process: what each costs, and whether its memory grows."""
 
+import argparse
 import asyncio
 import json
+import random
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -9,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
+import httpx
 
 from kvbench.live.router_process import cpu_seconds, start_router
 from kvrelay.errors import KvrelayError
@@ -19,6 +22,8 @@ from kvrelay.types import SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 
 _SHORT_REPLY_TOKENS, _MEMORY_SAMPLES = 4, 5
+_LONG_PROMPTS, _LONG_PROMPT_WORDS = 50, 4000
+_WORDS = (argparse.__doc__ or "").split()  # Some English, with some code.
 
 # Streams a reply of so many tokens, and returns how many messages brought it.
 _Ask = Callable[[int], Awaitable[int]]
@@ -40,7 +45,23 @@ async def measure(settings: Settings, folder: Path, streams: int, requests: int)
             note = f"{each * 1e3:.2f} ms of CPU for each, half of them on gRPC"
             done, megabytes = done + rounds * streams, router.memory_info().rss / 1e6
             figures.append(Figure(f"memory after {done:,} requests", f"{megabytes:.0f} MB", note, megabytes))
+        figures.append(await _long_prompts(router, urls["http"]))
     return figures
+
+
+async def _long_prompts(router: psutil.Process, url: str) -> Figure:
+    """Of text that no cache has seen."""
+    tokens, before = 0, cpu_seconds(router)
+    async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
+        for _ in range(_LONG_PROMPTS):
+            text = " ".join(random.choices(_WORDS, k=_LONG_PROMPT_WORDS))
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+            reply = (await http.post("/v1/chat/completions", json=body)).raise_for_status()
+            tokens += reply.json()["usage"]["prompt_tokens"]
+    each = (cpu_seconds(router) - before) / tokens * 1e6
+    return Figure(
+        "long prompts", f"{each:.1f} µs a token", f"of {tokens // _LONG_PROMPTS:,} tokens each", each
+    )
 
 
 async def _run(asks: list[_Ask], rounds: int, tokens: int) -> int:

@@ -132,7 +132,7 @@ class Planning:
             layout, name = findings.winners[0].layout.times(findings.cells), self._settings.model
             served = self._settings.model_copy(update={"model": HUB_NAMES.get(name, name)})
             texts[_CONFIG] = deployment.config_file(layout, served)
-            texts[_VALUES] = deployment.helm_values(layout, served, question.rate * question.lengths.output)
+            texts[_VALUES] = deployment.helm_values(layout, served, found["router_cores"])
         has_nothing_better = findings and not findings.tried and has_content(folder / _REPORT)
         if not importlib.util.find_spec("matplotlib"):
             print("There is no report: it needs matplotlib, from kvrelay's `plot` extra.", file=sys.stderr)

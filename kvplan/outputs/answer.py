@@ -11,6 +11,7 @@ from kvplan.layout import Layout
 from kvplan.question import Question
 from kvplan.search import Findings, Tried
 from kvplan.trial import Result
+from kvsim.performance.router_cost import router_cores
 
 Json = dict[str, Any]
 FORMAT_VERSION = 1
@@ -37,6 +38,7 @@ def question_answer(name: str, question: Question) -> Json:
         "tpot_target_ms": 1e3 * terms.tpot_seconds,
         "link_gb_per_second": terms.link_bytes_per_second / 1e9,
         "tokens": {name: getattr(lengths, name) for name in ("prompt", "output", "context", "longest")},
+        "router_cores": router_cores(question.rate, lengths.prompt, lengths.output),
         "gpus": [*map(asdict, question.chips)],
         "notes": notes,
         "roofline": [],

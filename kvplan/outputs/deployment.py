@@ -11,8 +11,7 @@ from kvplan.question import Question
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
-# Well under what one router was measured to carry, in docs/performance.md.
-_TOKENS_PER_ROUTER = 10_000
+_PROCESSES_PER_ROUTER = 8
 _NOT_SIMULATED = {"gpu_memory_utilization", "num_kv_blocks", "block_size", "swap_space", "deterministic"}
 _PASSED_ON = ("hf_overrides", "dtype", "quantization", "kv_cache_dtype")
 
@@ -31,11 +30,12 @@ def config_file(layout: Layout, settings: Settings) -> str:
     return _dump(f"For `kvrelay serve --config` or `kvrelay ray up --config`: {layout}.", values)
 
 
-def helm_values(layout: Layout, settings: Settings, tokens_per_second: float) -> str:
+def helm_values(layout: Layout, settings: Settings, router_cores: int) -> str:
+    routers = max(2, math.ceil(router_cores / _PROCESSES_PER_ROUTER))
     values: dict[str, Any] = {
         "model": {"name": settings.model, "revision": settings.revision or ""},
         "settings": _settings(layout, settings),
-        "router": {"replicas": max(2, math.ceil(tokens_per_second / _TOKENS_PER_ROUTER))},
+        "router": {"replicas": routers, "settings": {"api-server-count": math.ceil(router_cores / routers)}},
     }
     are_unlike = len({rig.chip for rig, _ in layout.pools.values()}) > 1
     for role, (rig, workers) in (("prefill", layout.prefill), ("decode", layout.decode)):

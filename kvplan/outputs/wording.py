@@ -37,6 +37,8 @@ def question_parts(answer: Json) -> Iterator[Part]:
         f"in and {tokens['output']:,.0f} out. 90% of requests must get their first token within "
         f"{answer['ttft_target_ms']:g} ms, and then average {answer['tpot_target_ms']:g} ms a token or less."
     )
+    if (cores := answer["router_cores"]) > 1:
+        yield f"Routers need about {cores:,} CPU cores for that, with an API process on each."
     for gpu in answer["gpus"]:
         source = "a measured profile" if gpu["is_measured"] else "an estimate from its datasheet"
         yield (

@@ -70,7 +70,10 @@ def test_the_chart_takes_the_helm_values(planned):
     objects = rendered(IMAGE | {"model.revision": "0" * 40}, "--values", folder / "values.yaml")
     for role, pool in answer["search"]["cheapest"][0]["pools"].items():
         assert objects["Deployment", f"kvrelay-{role}"]["spec"]["replicas"] == pool["workers"]
-    assert yaml.safe_load((folder / "values.yaml").read_text())["model"]["name"].startswith("meta-llama/")
+    values = yaml.safe_load((folder / "values.yaml").read_text())
+    assert values["model"]["name"].startswith("meta-llama/")
+    router = values["router"]
+    assert router["replicas"] * router["settings"]["api-server-count"] >= answer["router_cores"] >= 1
 
 
 def test_the_report_has_its_four_pictures_inside_it(planned):

@@ -116,7 +116,7 @@ def test_a_stuck_process_is_replaced(cluster):
 
 def test_sigterm_drains_them_all_and_leaves_none(cluster):
     with ExitStack() as stack:
-        assert len(processes := api_processes(cluster)) == 2
+        processes = api_processes(cluster)
         busy, idle = (client_of(one, cluster, stack) for one in processes)
         # A request that is never finished keeps the router up until it has been looked at.
         holder = stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(cluster.url).port)))

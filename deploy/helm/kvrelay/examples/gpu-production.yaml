@@ -1,6 +1,6 @@
 # GPU pools of two kinds, with RDMA, autoscaling, keys and an Ingress. Add image.repository and image.tag.
 # It needs KEDA, the Prometheus Operator, the metrics API, an RDMA device plugin, and the claim and Secrets
-# named here.
+# named here. Build the image with --build-arg EXTRAS=nixl,otel.
 model:
   name: Qwen/Qwen3-8B
   revision: b968826d9c46dd6066d109eabc6255188de91218
