@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack
 from itertools import product
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -77,7 +77,16 @@ class _Cluster:
             )
             if not count % 10:
                 await asyncio.sleep(10 / _CONNECTIONS_PER_SECOND)
+        # Of short requests, some are always on their way.
+        least = streams * (0.9 if self._load.reply_tokens else 1)
+        while sum(status["requests"] for status in await self._statuses()) < least:  # noqa: ASYNC110
+            await asyncio.sleep(1)
         await asyncio.sleep(1 + self.step_seconds)
+        # The rush of requests leaves reports unread, and a first catching up takes time too.
+        for _ in range(2):
+            generated = int(await _ask(self._stand_ins, "\n"))
+            while await self._tokens_heard_of() < generated:  # noqa: ASYNC110
+                await asyncio.sleep(1)
 
     async def measure(self, seconds: float) -> tuple[float, float]:
         """The routers' cores in use, and the load's units a second."""
@@ -90,18 +99,25 @@ class _Cluster:
         before = await totals()
         await asyncio.sleep(seconds)
         elapsed, cpu, units = (new - old for new, old in zip(await totals(), before, strict=True))
-        for client in self._clients:
-            if client.done():
-                client.result()
         return cpu / elapsed, units / elapsed
 
     async def queued(self) -> int:
-        """It also checks that the run was undisturbed."""
+        return sum(status["queued"] for status in await self._statuses())
+
+    async def _tokens_heard_of(self) -> int:
+        workers = {one["id"]: one for status in await self._statuses() for one in status["workers"]}
+        return sum(one["tokens_generated"] for one in workers.values())
+
+    async def _statuses(self) -> list[dict[str, Any]]:
+        """It also checks that the run is undisturbed."""
+        for client in self._clients:
+            if client.done():
+                client.result()
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             statuses = [(await http.get(f"{url}/status")).json() for _, url in self._routers]
         if any(status["failovers"] for status in statuses):
             raise KvrelayError("a link was lost, so the machine is too busy; lower --tokens-per-second")
-        return sum(status["queued"] for status in statuses)
+        return statuses
 
     async def _spawn(self, *arguments: str) -> asyncio.subprocess.Process:
         command = [sys.executable, "-P", "-m", *arguments]
@@ -146,9 +162,12 @@ async def _ask(process: asyncio.subprocess.Process, text: str) -> bytes:
 
 async def _compare(options: argparse.Namespace, folder: Path) -> None:
     loads = [
-        _Load("token", None, 8, options.tokens_per_second),
-        _Load("request", _SHORT_REPLY, 2, options.requests_per_second * _SHORT_REPLY),
+        _Load("token", None, options.places, options.tokens_per_second),
+        _Load(
+            "request", _SHORT_REPLY, max(1, options.places // 4), options.requests_per_second * _SHORT_REPLY
+        ),
     ]
+    loads = [load for load in loads if options.only in (None, f"{load.unit}s")]
     rows, firsts = [], dict[tuple[str, str], float]()
     for load, workers in product(loads, options.workers):
         async with AsyncExitStack() as stack:
@@ -165,7 +184,7 @@ async def _compare(options: argparse.Namespace, folder: Path) -> None:
                 figures = f"{rate:,.0f}", f"{cores / options.routers:.1%}", f"{cores / rate * 1e6:,.0f}"
                 name, queued = f"{load.unit}s, {queue} queue", await cluster.queued()
                 rows.append((name, *about, str(queued), *figures, f"{ratio:.2f}"))
-                print(*rows[-1], file=sys.stderr, flush=True)
+                print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     headings = ["Load", "Workers", "Step, ms", "Queued", "A second", "A router's core", "CPU for each, µs"]
     print_table([*headings, "Ratio"], sorted(rows, key=lambda row: row[0]))
     print(f"A request has {_SHORT_REPLY} tokens. The stand-ins are slowed, as the steps show.")
@@ -178,6 +197,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--routers", type=int, default=2, help="up to two, each watches every worker")
     parser.add_argument("--tokens-per-second", type=float, default=8000, help="of a full fleet")
     parser.add_argument("--requests-per-second", type=float, default=300, help="likewise")
+    parser.add_argument("--places", type=int, default=8, help="of a worker; a quarter as many for requests")
+    parser.add_argument("--only", choices=["tokens", "requests"])
     parser.add_argument("--queued", type=int, default=1000, help="requests in a full queue")
     parser.add_argument("--seconds", type=float, default=10, help="of each measurement")
     options = parser.parse_args(arguments)

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from kvbench.gpu_check import Part, check
-from kvbench.live import overload
+from kvbench.live import large_fleet, overload
 from kvbench.live.speculation import read_prompts
 from kvengine.models.config import read_config
 from kvengine.models.loader.tensors import parameters
@@ -155,3 +155,15 @@ def test_bench_pauses_reports_each_fault_and_that_a_drain_recomputes_nothing(tmp
     assert list(figures) == [f"longest pause after a {fault}" for fault in ("freeze", "kill", "drain")]
     assert ["recomputing 0 tokens" in figure["note"] for figure in figures.values()] == [False, False, True]
     assert all(figure["score"] > 0 for figure in figures.values())
+
+
+@pytest.mark.long
+def test_the_large_fleet_benchmark_fills_the_queue_and_measures_every_load(tiny, capsys):
+    rates = ["--tokens-per-second", "500", "--requests-per-second", "20", "--queued", "20"]
+    large_fleet.main(["--model", str(tiny), "--workers", "4", "--routers", "1", "--seconds", "1", *rates])
+    rows = [line.split(" | ") for line in capsys.readouterr().err.splitlines() if " | " in line]
+    assert [(row[0], int(row[3]) > 0, float(row[-1])) for row in rows] == [
+        (f"{unit}, {queue} queue", queue == "full", 1)
+        for unit in ("tokens", "requests")
+        for queue in ("empty", "full")
+    ]
