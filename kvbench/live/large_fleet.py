@@ -36,6 +36,7 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BUSY = 0.75
 _SHORT_REPLY = 4
 _CONNECTIONS_PER_SECOND = 400
+_LOOK_SECONDS = 3  # The status of a large fleet is costly.
 
 
 class _Load(NamedTuple):
@@ -80,13 +81,13 @@ class _Cluster:
         # Of short requests, some are always on their way.
         least = streams * (0.9 if self._load.reply_tokens else 1)
         while sum(status["requests"] for status in await self._statuses()) < least:  # noqa: ASYNC110
-            await asyncio.sleep(1)
+            await asyncio.sleep(_LOOK_SECONDS)
         await asyncio.sleep(1 + self.step_seconds)
         # The rush of requests leaves reports unread, and a first catching up takes time too.
         for _ in range(2):
             generated = int(await _ask(self._stand_ins, "\n"))
             while await self._tokens_heard_of() < generated:  # noqa: ASYNC110
-                await asyncio.sleep(1)
+                await asyncio.sleep(_LOOK_SECONDS)
 
     async def measure(self, seconds: float) -> tuple[float, float]:
         """The routers' cores in use, and the load's units a second."""
