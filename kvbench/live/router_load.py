@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import grpc
 import httpx
+import psutil
 
 from kvbench.live.router_process import cpu_seconds, start_router
 from kvrelay.errors import KvrelayError
