@@ -1,4 +1,4 @@
-"""`python -m kvbench.placing`: the dispatcher's CPU time for a placement and a token, among ever more workers.
+"""`python -m kvbench.placing`: the CPU time of a placement and of a token, among ever more workers.
 
 It is the thread's own time, so another process on the core does not count.
 """
