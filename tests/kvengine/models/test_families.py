@@ -148,7 +148,12 @@ def test_no_chunking_changes_a_bit_and_the_oracle_agrees(tmp_path, family, setti
 
 @pytest.mark.long
 @pytest.mark.parametrize(("family", "kv"), [("qwen3.5", "auto"), ("deepseek-v3", "fp8"), ("gpt-oss", "int8")])
-def test_nor_in_triton_under_deterministic(tmp_path, family, kv):
+def test_nor_in_triton_under_deterministic(tmp_path, monkeypatch, family, kv):
+    def in_order(a, b, dtype=None):
+        """The interpreter multiplies by BLAS, whose bits, unlike a GPU's, depend on a row's place."""
+        return np.einsum("...ik,...kj->...ij", *(np.ascontiguousarray(one, dtype) for one in (a, b)))
+
+    monkeypatch.setattr(np, "matmul", in_order)
     folder = save_tiny_model(tmp_path, **FAMILIES[family])
     settings = {"kv_cache_dtype": kv, "dtype": "float32"}
     first, second = (logits(folder, most, deterministic=True, **TRITON, **settings) for most in (20, 70))
