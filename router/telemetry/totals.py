@@ -1,5 +1,6 @@
 """The dispatchers' counts, added up over a router's API processes."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ from kvrelay.settings import POOLS
 from router.dispatch.demand import PoolDemand
 from router.dispatch.dispatcher import Dispatcher
 from router.shared_numbers import SharedNumbers
+
+_DEMAND_SECONDS = 1
 
 
 class Totals:
@@ -20,20 +23,22 @@ class Totals:
             name: numbers.table(name, is_transient=True) for name in ("requests", "queued", "running", *POOLS)
         }
         self._counters = {name: numbers.table(name) for name in ("failovers", "migrations", "kv_bytes_moved")}
-        self._published = Counter[str]()
+        self._published, self._demand_at = Counter[str](), 0.0
 
-    def publish(self) -> dict[str, PoolDemand]:
-        """It walks every job. Returns the demand of this process alone."""
-        dispatcher, demands = self._dispatcher, self._own_demand()
-        own: dict[str, float] = {pool: demand.queued for pool, demand in demands.items()}
-        own["requests"], own["queued"] = len(dispatcher.jobs), len(dispatcher.waiting)
-        own["running"] = sum(job.is_running for job in dispatcher.jobs.values())
-        for name, value in own.items():
-            self._gauges[name].own[0] = value
+    def publish(self) -> None:
+        """It walks every job."""
+        dispatcher = self._dispatcher
+        self._gauges["requests"].own[0] = len(dispatcher.jobs)
+        self._gauges["queued"].own[0] = len(dispatcher.waiting)
+        self._gauges["running"].own[0] = sum(job.is_running for job in dispatcher.jobs.values())
         for name, table in self._counters.items():
             table.own[0] += dispatcher.totals[name] - self._published[name]
             self._published[name] = dispatcher.totals[name]
-        return demands
+        if not dispatcher.waiting:
+            for pool in POOLS:
+                self._gauges[pool].own[0] = 0
+        elif time.monotonic() - self._demand_at > _DEMAND_SECONDS:
+            self.demand()
 
     def counts(self) -> dict[str, int]:
         self.publish()
@@ -42,4 +47,8 @@ class Totals:
         return counts | {"kv_bytes_moved": int(max(self._counters["kv_bytes_moved"].column()))}
 
     def demand(self) -> dict[str, PoolDemand]:
-        return {pool: own._replace(queued=self._gauges[pool].total()) for pool, own in self.publish().items()}
+        """It walks every worker."""
+        demands, self._demand_at = self._own_demand(), time.monotonic()
+        for pool, own in demands.items():
+            self._gauges[pool].own[0] = own.queued
+        return {pool: own._replace(queued=self._gauges[pool].total()) for pool, own in demands.items()}

@@ -32,7 +32,7 @@ groups:
         expr: >-
           max by (namespace, job, role) (kvrelay:pool_demand_running{job="kvrelay"})
           + sum by (namespace, job, role) (kvrelay:pool_demand_queued{job="kvrelay"})
-          > max by (namespace, job, role) (count by (namespace, job, role, instance) (kvrelay:worker_kv_blocks{job="kvrelay"}))
+          > count by (namespace, job, role) (max by (namespace, job, role, worker) (kvrelay:worker_kv_blocks{job="kvrelay"}))
         for: 15m
         labels: {severity: warning}
         annotations:
