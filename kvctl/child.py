@@ -72,7 +72,8 @@ def main(kind: str) -> None:
     supervisor = Supervisor()
     with exiting():
         launch = Launch.model_validate(supervisor.receive())
-        configure_logs(kind, launch.settings)
+        is_numbered = launch.shared and launch.settings.log_format != "json"  # JSON has the process id.
+        configure_logs(f"{kind} {launch.index}" if is_numbered else kind, launch.settings)
         try:
             _run_router(launch, supervisor) if kind == "router" else _run_worker(kind, launch, supervisor)
         except StartupError as error:

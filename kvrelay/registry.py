@@ -33,8 +33,13 @@ class Registry(RedisUser):
         async with self._giving_up(leases):
             await self.repeat(renew)
 
-    async def watch(self, on_share: Callable[[list[str], dict[str, str]], None]) -> NoReturn:
-        """Holds a router's lease. Keeps telling it its workers' addresses, and the other workers' roles."""
+    async def watch(
+        self, on_share: Callable[[list[str], dict[str, str]], None], is_draining: Callable[[], bool] = bool
+    ) -> NoReturn:
+        """Holds a router's lease. Keeps telling it its workers' addresses, and the other workers' roles.
+
+        A router that drains keeps its share but lets its lease end, so that others use those workers too.
+        """
         name = secrets.token_hex(8)
         leases, seen_at = {self.members_key: f"{_ROUTER} {name}"}, dict[str, float]()
         divided: object = None
@@ -43,7 +48,7 @@ class Registry(RedisUser):
         async def read() -> None:
             nonlocal seen_at, divided, share
             # The write also shows when this has become a replica, whose leases may be stale.
-            routers, workers = await self._read(await self._renew(leases))
+            routers, workers = await self._read(await self._renew({} if is_draining() else leases))
             now = time.monotonic()
             seen_at = {one: at for one, at in seen_at.items() if now - at < _ROUTER_MEMORY_SECONDS}
             seen_at |= dict.fromkeys([name, *routers], now)

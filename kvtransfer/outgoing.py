@@ -17,8 +17,11 @@ from kvtransfer.transfer import TransferError, Want, WithdrawnError
 
 
 class TransferService:
-    def __init__(self, local: Endpoint, source: Source, server: grpc.aio.Server) -> None:
-        self._local, self._source = local, source
+    def __init__(
+        self, local: Endpoint, source: Source, server: grpc.aio.Server, *, allows_nixl: bool
+    ) -> None:
+        """The receiver chooses the backend, but cannot make this worker open NIXL's port."""
+        self._local, self._source, self._allows_nixl = local, source, allows_nixl
         link: Any = grpc.stream_stream_rpc_method_handler(self._link, pb.LinkRequest.FromString)
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(frames.SERVICE, {"Link": link})]
@@ -31,6 +34,8 @@ class TransferService:
         try:
             if opening.transport not in BACKENDS:
                 raise TransferError(f"there is no transport {opening.transport!r}")
+            if opening.transport == "nixl" and not self._allows_nixl:
+                raise TransferError("the source has TLS, or another --kv-transport than nixl or auto")
             sender = BACKENDS[opening.transport][0](self._local, opening)
         except Exception as error:  # Whatever the cause, the receiver can try another transport.
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))

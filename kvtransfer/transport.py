@@ -9,6 +9,7 @@ from contextlib import aclosing
 
 import grpc
 
+from kvrelay.errors import StartupError
 from kvtransfer.backends.base import Endpoint
 from kvtransfer.incoming import IncomingLink, UnreachableError, describe
 from kvtransfer.outgoing import TransferService
@@ -27,6 +28,10 @@ class Transport:
         # NIXL and NCCL would carry KV past mutual TLS in the clear.
         best_first = ["ipc", *([] if local.network.is_encrypted else fast), "grpc"]
         self._candidates = best_first if choice == "auto" else [choice]
+        if choice == "nixl" and local.network.is_encrypted:
+            raise StartupError(
+                "--kv-transport nixl would bypass the cluster's TLS; use auto, or leave TLS out"
+            )
         self._links: dict[str, asyncio.Future[IncomingLink | str]] = {}  # A string says why there is none.
         self._open: list[IncomingLink] = []
         self._keepers: set[asyncio.Task[None]] = set()
@@ -38,7 +43,9 @@ class Transport:
 
     def offer(self, source: Source) -> None:
         """Answers other workers' pulls from `source`."""
-        self._service = TransferService(self._local, source, self._server)
+        self._service = TransferService(
+            self._local, source, self._server, allows_nixl="nixl" in self._candidates
+        )
 
     async def pull(self, address: str, want: Want) -> Pieces:
         """Raises `TransferError` if the source refuses or is lost. Closing it stops the transfer."""

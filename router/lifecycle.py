@@ -15,7 +15,7 @@ class Lifecycle:
 
     @property
     def is_closed(self) -> bool:
-        """Whichever process was told to drain, they all do."""
+        """It takes no more requests, and drains."""
         return bool(self._flags[_CLOSED])
 
     @property

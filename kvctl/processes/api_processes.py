@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1
 # Probes would not find a stuck process, since the others answer them.
-STUCK_SECONDS = 30
+_STUCK_SECONDS, _STARTING_SECONDS = 30, 300
 
 
 class ApiProcesses:
@@ -60,7 +60,14 @@ class ApiProcesses:
     async def _start(self, index: int) -> Child:
         child = await Child.spawn("router", self._launch.model_copy(update={"index": index}))
         child.tell_workers([])
-        await child.ready()
+        try:
+            async with asyncio.timeout(_STARTING_SECONDS):
+                await child.ready()
+        except TimeoutError:
+            child.signal(signal.SIGKILL)
+            raise StartupError(
+                f"{await child.ended()}, as it had not started in {_STARTING_SECONDS} s"
+            ) from None
         self._facts[child] = {}
         child.tell_workers(*self._workers)
         return child
@@ -95,9 +102,9 @@ class ApiProcesses:
     async def _watch(self, index: int, child: Child) -> None:
         """By looks and not by the clock, so that a pause of the whole machine kills nobody."""
         last, missed = 0.0, 0
-        while missed < STUCK_SECONDS:
+        while missed < _STUCK_SECONDS:
             await asyncio.sleep(1)
             ticked_at = self._lifecycle.ticked_at(index)
             last, missed = ticked_at, (missed + 1) * (ticked_at == last)
-        log.error("%s has been stuck for %d s", child.name, STUCK_SECONDS)
+        log.error("%s has been stuck for %d s", child.name, _STUCK_SECONDS)
         child.signal(signal.SIGKILL)

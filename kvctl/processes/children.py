@@ -16,6 +16,7 @@ from kvctl.processes.launch import Launch
 from kvrelay.errors import StartupError
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HEALTHY_SECONDS = 0.25, 30, 60
+_LINE_BYTES = 16 << 20  # A router lists all its workers.
 
 
 class Child:
@@ -28,7 +29,12 @@ class Child:
         # Ctrl-C for the supervisor.
         command = [sys.executable, "-P", "-m", "kvctl.child", kind]
         process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, pass_fds=launch.descriptors, start_new_session=True
+            *command,
+            stdin=PIPE,
+            stdout=PIPE,
+            limit=_LINE_BYTES,
+            pass_fds=launch.descriptors,
+            start_new_session=True,
         )
         child = cls(kind, process)
         child.tell(launch.model_dump(mode="json"))

@@ -14,6 +14,7 @@ from kvrelay.registry import Registry
 from kvrelay.resources import free_memory_bytes, usable_cores
 from kvrelay.rpc import join_address, listening_socket
 from kvrelay.settings import Settings
+from router.lifecycle import Lifecycle
 from router.limits.access import check_keys
 from router.text.formats import check_parser_names
 
@@ -30,7 +31,8 @@ def run_router(settings: Settings) -> None:
         print(
             f"Routing {settings.public_name} at {router.urls['http']} and {router.urls['grpc']}", flush=True
         )
-        await registry.watch(router.connect)
+        lifecycle = Lifecycle(router.numbers)
+        await registry.watch(router.connect, lambda: lifecycle.is_closed)
 
     from kvctl.processes import router_process
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import uvloop
@@ -49,7 +51,9 @@ def run_router(launch: Launch, find_workers: FindWorkers) -> None:
 async def _serve(launch: Launch, find_workers: FindWorkers) -> None:
     settings, serving = launch.settings, _serving_for(launch)
     loop, lifecycle = asyncio.get_running_loop(), Lifecycle(serving.numbers)
-    loop.add_signal_handler(signal.SIGTERM, lifecycle.close)
+    # A service manager signals every process, and an operator may signal just one.
+    hint = partial(log.warning, "SIGTERM drains a router only if its parent, %d, gets it", os.getppid())
+    loop.add_signal_handler(signal.SIGTERM, hint if launch.shared else lifecycle.close)
     loop.add_signal_handler(signal.SIGUSR1, lifecycle.expect_no_workers)  # Its supervisor has none left.
 
     async def find_once_started() -> None:

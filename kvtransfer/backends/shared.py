@@ -37,7 +37,7 @@ class SharedReceiver(Receiver):
     def __init__(self, local: Endpoint, transport: str, offer: Offer) -> None:
         self._device = local.device
         is_cuda = offer.HasField("cuda_memory")
-        memory = self._open_cuda(offer.cuda_memory) if is_cuda else open_shared(offer.shared_file)
+        memory = self._open_cuda(offer) if is_cuda else open_shared(offer.shared_file)
         self._lent = memory.view(-1, offer.slot_bytes)
 
     async def receive(self, header: Header, enclosed: memoryview, into: Tensor | None) -> Tensor:
@@ -46,13 +46,14 @@ class SharedReceiver(Receiver):
     async def close(self) -> None:
         await asyncio.to_thread(self._device.synchronize)  # A kernel may still be reading the slots.
 
-    def _open_cuda(self, memory: pb.CudaMemory) -> Tensor:
-        place = self._device.torch
+    def _open_cuda(self, offer: Offer) -> Tensor:
+        memory, place = offer.cuda_memory, self._device.torch
+        size = memory.size_bytes if offer.slots == LENT else offer.slots * offer.slot_bytes
         # Opening it under our own GPU is what turns on peer access to the source's. The source
         # sends a header only after its copy has ended, so its event need not be waited for.
         with self._device.current():
             storage = torch.UntypedStorage._new_shared_cuda(
-                place.index, memory.handle, memory.size_bytes, memory.offset_bytes,
+                place.index, memory.handle, size, memory.offset_bytes,
                 memory.counter_file, memory.counter_offset, memory.event_handle, False,
             )  # fmt: skip
         return torch.empty(0, dtype=torch.uint8, device=place).set_(storage)

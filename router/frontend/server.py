@@ -54,6 +54,7 @@ class Frontend:
         self._grpc = GrpcApi(
             router, keys, min(MAX_GRPC_CONNECTIONS, files // 4), settings.grpc_max_connection_age
         )
+        ports.http.setblocking(False)  # Or each copy would make it block, in every process that shares it.
         self._sockets = [ports.http, *(ports.http.dup() for _ in range(_ACCEPTS_PER_TURN - 1))]
         with ports.grpc:
             grpc_port = ports.grpc.getsockname()[1]

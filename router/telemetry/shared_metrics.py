@@ -5,6 +5,7 @@ prometheus_client's own take a lock and search their buckets in order, which for
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from os import getpid
 
@@ -65,7 +66,7 @@ class Processes(Collector):
         families: dict[str, Metric] = {}
         for index, pid in enumerate(pids := self._pids.column()):
             labels = {"api_server": str(index)} if len(pids) > 1 else {}
-            for one in ProcessCollector(pid=int(pid).__int__, registry=None).collect():
+            for one in ProcessCollector(pid=partial(int, pid), registry=None).collect():
                 family = families.setdefault(one.name, Metric(one.name, one.documentation, one.type))
                 family.samples += [sample._replace(labels=labels) for sample in one.samples]
         yield from families.values()

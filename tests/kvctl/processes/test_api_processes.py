@@ -3,8 +3,10 @@
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -15,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvrelay import Client
 from tests.support.cluster import seeded
 from tests.support.processes import PACED, is_gone, run, serving, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux spreads connections")
 
 FLAGS = ("--api-server-count", 2, "--prefill-workers", 0, "--load-format", "dummy", "--kernels", "torch")
 KEYS = ("--api-key", "a alice", "--api-key", "b bob", "--tenant-limit", "bob concurrent=1")
@@ -39,6 +43,12 @@ def has_client(process, port, peer_port=None):
         one.laddr.port == port and one.raddr and peer_port in (None, one.raddr.port)
         for one in process.net_connections()
     )
+
+
+def is_non_blocking(process, port):
+    listener = next(one for one in process.net_connections() if one.laddr.port == port and not one.raddr)
+    flags = Path(f"/proc/{process.pid}/fdinfo/{listener.fd}").read_text().split("flags:")[1].split()[0]
+    return int(flags, 8) & os.O_NONBLOCK
 
 
 def client_of(process, cluster, stack, key="a"):
@@ -99,6 +109,10 @@ def test_a_killed_process_ends_only_its_own_http_streams_and_is_replaced(cluster
         assert b'"finish_reason":"length"' in kept.read()
         wait_until(lambda: len(api_processes(cluster)) == 2)
         [new] = set(api_processes(cluster)) - {survivor}
+        # Its start must never leave the survivor waiting in `accept`.
+        while not any(one.laddr.port == port and one.status == "LISTEN" for one in new.net_connections()):
+            assert is_non_blocking(survivor, urlsplit(cluster.url).port)
+        assert is_non_blocking(survivor, urlsplit(cluster.url).port)
         # The lost stream no longer counts against its tenant.
         assert (
             client_of(new, cluster, stack, "b")

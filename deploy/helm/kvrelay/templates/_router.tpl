@@ -27,7 +27,7 @@ Autoscaling must restart no router, so pools and routers count at their largest 
 {{- define "kvrelay.ownRequests" -}}
 {{- $own := dict }}
 {{- range $name, $quantity := (.Values.router.resources).requests }}
-  {{- if ne (toString $quantity) (get (dict "cpu" "500m" "memory" "1Gi") $name) }}{{ $_ := set $own $name $quantity }}{{ end }}
+  {{- if ne (include "kvrelay.thousandths" $quantity) (include "kvrelay.thousandths" (get (dict "cpu" "500m" "memory" "1Gi") $name | default 0)) }}{{ $_ := set $own $name $quantity }}{{ end }}
 {{- end }}
 {{- toJson $own }}
 {{- end }}
