@@ -33,6 +33,8 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.min_reconnect_backoff_ms", 5_000),  # In truth, the time to connect.
 ]
 _PAUSE_SECONDS = 0.25
+# A new connection may reach another of a router's processes. The first may still reach the dying one.
+_RECONNECT_SECONDS = 3
 _ERRORS = {
     kind.grpc_code: kind
     for kind in (
@@ -143,11 +145,9 @@ class Attempts:
             was_cut = any(map(_was_cut, self._failures))
             self._failures.clear()
             self._routes = [route for route in self._routes if not route.ip]
-            is_first_round = self._give_up_at is None
-            self._give_up_at = self._give_up_at or now + self._retry_seconds
-            # A new connection may reach another of a router's processes.
-            is_due = now < self._give_up_at or (is_first_round and was_cut)
-            if _kind_of(error) is errors.UnavailableError and is_due:
+            patience = max(self._retry_seconds, _RECONNECT_SECONDS * was_cut)
+            self._give_up_at = self._give_up_at or now + patience
+            if _kind_of(error) is errors.UnavailableError and now < self._give_up_at:
                 return _PAUSE_SECONDS
         raise _kind_of(error)(error.details()) from error
 

@@ -47,6 +47,8 @@ class _Clock:
         return self._tokens[int(time.monotonic() * 1e3) % len(self._tokens)]
 
     def delays_ms(self, arrived_at: float, data: bytes) -> list[float]:
+        if b"data: " in data:  # Events' names are words too, and some events repeat the whole text.
+            data = b"".join(line for line in data.splitlines() if b'"delta":' in line)
         sent = (self._milliseconds.get(word) for word in _WORD.findall(data))
         return [(arrived_at * 1e3 - one) % len(self._words) for one in sent if one is not None]
 

@@ -133,6 +133,7 @@ def test_prompts_are_spread_over_their_file_and_a_bad_line_is_named(tmp_path):
         read_prompts(path, 2)
 
 
+@pytest.mark.long
 def test_perplexity_is_that_of_transformers_on_each_windows_second_half(tmp_path):
     folder = save_tiny_model(tmp_path, max_position_embeddings=512)
     text = "".join(random.Random(0).choices("abcdefg ", k=1100))

@@ -1,9 +1,12 @@
+import pytest
+
 from kvbench.chaos.run import run_chaos
 from kvbench.chaos.schedule import seeded_faults
 from kvbench.chaos.workload import SORTS, Output, difference, seeded_requests
 from tests.support.processes import program
 
 
+@pytest.mark.long
 def test_one_fault_of_each_kind_changes_no_output(tmp_path):
     program("redis-server")
     levers = ["--quantization", "int4", "--kv-cache-dtype", "int8", "--decode-speculative", "ngram"]

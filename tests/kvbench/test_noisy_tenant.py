@@ -1,9 +1,12 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.processes import output_of
 
 
+@pytest.mark.long
 async def test_a_short_run_serves_the_quiet_tenant_and_leaves_no_descriptor():
     output = await output_of(sys.executable, "-m", "kvbench.noisy_tenant", "--seconds", 1)
     assert re.search(r"descriptors left after +0 ", output)

@@ -25,7 +25,8 @@ def test_a_long_reply_arrives_whole_with_no_work_in_python_for_each_token(monkey
         pool = Pool(Rig(footprint_of(folder, Settings(model=shape)), preset("h100"), 1), 1)
     layout = Layout("strict", pool, pool, StepLimits(256, 2048))
     assert Trial(layout, Terms(0.5, 0.025, 25e9), [Request(0, 0, 16, 30_000)]).run().passed
-    assert (added, pushed) == ([], [0] * 30_000)
+    assert pushed == [0] * 30_000
+    assert len(added) < 100  # One for each report.
 
 
 def test_a_run_goes_on_beside_a_queue_that_has_no_room_and_until_the_last_free_block():

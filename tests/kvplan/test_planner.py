@@ -28,6 +28,7 @@ from kvplan.trial import Terms, Trial, _Reply
 from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 from kvrelay.step_time import Work
+from kvsim.performance.router_cost import reading_seconds
 from kvsim.workloads.request import Request
 from kvsim.workloads.synthetic import chat
 
@@ -178,7 +179,8 @@ def test_long_replies_take_the_same_times_in_few_more_reports_than_short_ones(mo
 
 def test_a_lone_request_takes_the_sum_of_its_steps():
     worker, result = rig(), Trial(layout("colocated", 0, 1), TERMS, fixed(1000, 101).requests).run()
-    assert result.first_token_ms.p50 == pytest.approx(1e3 * worker.step_seconds(Work.of([(0, 1000)])), abs=1)
+    first = reading_seconds(1000) + worker.step_seconds(Work.of([(0, 1000)]))
+    assert result.first_token_ms.p50 == pytest.approx(1e3 * first, abs=1)
     assert result.time_per_token_ms.p50 == pytest.approx(
         1e3 * worker.step_seconds(decode_work(1, 1050)), rel=0.01
     )

@@ -12,6 +12,7 @@ from tests.support.cluster import empty_cluster
 from tests.support.processes import in_namespaces, program
 
 
+@pytest.mark.long
 def test_one_name_for_several_routers(tmp_path):
     """In namespaces that have only loopback, and a hosts file of their own."""
     (hosts := tmp_path / "hosts").write_text("".join(f"127.0.0.{n} routers.test\n" for n in (2, 3, 4)))

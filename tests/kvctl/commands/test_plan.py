@@ -140,7 +140,7 @@ def test_a_folder_and_a_trace_are_enough_and_a_name_stays_text(tiny, planned, tm
         ("llama-3-8b --gpu h100 --rate 0.0001", "from 0.05 to"),
         ("llama-3-8b --gpu h100 --rate 1 --tpot-target-ms 30 --dtype float32", "no rates for float32"),
         ("llama-3-8b --gpu h100 --rate 1 --tpot-target-ms 30 --tensor-parallel-size 16", "work: 1, 2, 4, 8$"),
-        ("llama-9 --gpu h100 --rate 1 --tpot-target-ms 30", "one of: llama-2-7b, llama-3-8b"),
+        ("llama-9 --gpu h100 --rate 1 --tpot-target-ms 30", "one of: .*llama-2-7b, llama-3-8b"),
     ],
 )
 def test_bad_input_is_refused_with_the_cause(arguments, message):

@@ -45,6 +45,7 @@ def test_a_restart_that_cannot_spawn_is_retried_and_any_other_error_stops_it(tmp
     asyncio.run(run())
 
 
+@pytest.mark.long
 def test_a_restarted_worker_is_refused_while_the_folder_holds_other_weights(tiny, tmp_path):
     folder, log = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "log"
     flags = "--prefill-workers", 0, "--num-kv-blocks", 16

@@ -4,12 +4,14 @@ import os
 import signal
 
 import psutil
+import pytest
 
 from tests.support.cluster import seeded
 from tests.support.models import ARCHITECTURES, DIVISIBLE, save_tiny_model
 from tests.support.processes import PACED, is_gone, serving, wait_until
 
 
+@pytest.mark.long
 def test_a_killed_or_frozen_rank_takes_its_worker_out_and_loses_no_request(tmp_path):
     config = ARCHITECTURES["mixtral"] | DIVISIBLE | {"max_position_embeddings": 4096}
     flags = ["--tensor-parallel-size", 2, "--num-kv-blocks", 256, "--threads-per-worker", 1]

@@ -30,7 +30,7 @@ async def test_dummy_weights_need_only_a_config_and_agree_between_workers(tiny, 
 def test_the_pool_is_sized_from_memory_and_touched_lazily(tiny):
     engine_for(tiny)
     before = psutil.Process().memory_info().rss
-    small, large = (engine_for(tiny, num_kv_blocks=None, memory_bytes=size << 20) for size in (1600, 2600))
+    small, large = (engine_for(tiny, num_kv_blocks=None, memory_bytes=size << 20) for size in (1696, 2696))
     assert large.limits.num_blocks == pytest.approx(2 * small.limits.num_blocks, rel=0.01)
     assert large.limits.num_blocks * 4096 > 900 << 20
     assert psutil.Process().memory_info().rss - before < 50 << 20

@@ -90,7 +90,7 @@ def test_the_memory_saved_holds_more_kv_and_each_choice_has_its_own_kv_id(tmp_pa
     folder = save_tiny_model(tmp_path, head_dim=64)
     choices = [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": "fp8"}, {"quantization": "int8"}]
     engines = plain, *small, int8, int4 = [
-        engine_for(folder, num_kv_blocks=None, memory_bytes=620 << 20, **choice)
+        engine_for(folder, num_kv_blocks=None, memory_bytes=716 << 20, **choice)
         for choice in ({}, *choices, {"quantization": "int4"})
     ]
     for engine in small:

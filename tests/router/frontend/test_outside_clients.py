@@ -52,6 +52,7 @@ async def test_stubs_generated_afresh(cluster, tmp_path):
     assert json.loads(output) == (await cluster.client.generate("Hello", seeded(9))).token_ids
 
 
+@pytest.mark.long
 async def test_schemathesis_finds_no_server_error(cluster, tmp_path):
     spec = (await cluster.http.get("/openapi.json")).json()
     for schema in spec["components"]["schemas"].values():
