@@ -2,8 +2,8 @@
 
 import math
 
-_REQUEST_SECONDS, _PROMPT_TOKEN_SECONDS = 2e-3, 2e-6
-# At the rate at which one API process still keeps its streams' delay under 50 ms, on HTTP.
+_REQUEST_SECONDS, _PROMPT_TOKEN_SECONDS = 3e-3, 2.5e-6
+# On HTTP, with the core fully used.
 _OUTPUT_TOKEN_SECONDS = 1 / 60_000
 _UTILIZATION = 0.6  # As the autoscalers aim for.
 

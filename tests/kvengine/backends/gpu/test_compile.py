@@ -24,9 +24,12 @@ SHARED_MEMORY_KIB = {80: 99, 89: 99, 90: 227}
 # Weights are named by their kind and the inputs to a scale.
 FIRST_CANDIDATES = [
     ("llama-3-8b", 1, 90, "int4/32", "int8"),
-    ("qwen3-30b-a3b", 2, 90, "fp8/128", "fp8"),
 ]
-FURTHER_SHAPES = [("llama-3-70b", 4, 80, "none", "bfloat16"), ("llama-3-8b", 1, 90, "fp8", "bfloat16")]
+FURTHER_SHAPES = [
+    ("qwen3-30b-a3b", 2, 90, "fp8/128", "fp8"),
+    ("llama-3-70b", 4, 80, "none", "bfloat16"),
+    ("llama-3-8b", 1, 90, "fp8", "bfloat16"),
+]
 ALL_CANDIDATES = [
     (shape, 1, capability, weights, "bfloat16")
     for shape in ("llama-3-8b", "qwen3-30b-a3b")
