@@ -108,6 +108,7 @@ def test_a_receiver_frozen_in_mid_transfer(peers, transport):
     assert_serves_again_soon(peers, trio)
 
 
+@pytest.mark.long
 def test_links_that_were_cut_for_long_serve_again_at_once(peers):
     trio, refusing = Trio(peers), peers.decoders["gloo"]
     with ExitStack() as cuts:

@@ -127,6 +127,7 @@ def test_streams_outlive_a_kill_a_drain_and_sigterm(endless):
         assert all(map(is_gone, children))
 
 
+@pytest.mark.long
 def test_a_ready_worker_that_dies_while_another_loads_ends_the_start(tiny):
     def kinds_of(children):
         with suppress(psutil.NoSuchProcess):  # The check of the model's files comes and goes.
@@ -151,6 +152,7 @@ def test_the_router_may_hold_more_connections_than_the_shell_allowed(server):
         assert server.http.get("/health").status_code == 200
 
 
+@pytest.mark.long
 def test_draining_the_last_worker_under_a_stream_says_so_and_stops_without_a_second_wait(endless):
     with serving(endless, "--decode-workers", 0, "--drain-seconds", 1) as server:
         stream = server.client.stream("Hi", seeded(None))

@@ -150,7 +150,7 @@ async def test_a_transfer_that_waits_or_is_withdrawn_holds_up_no_other(peer, nam
     crossed(
         ["grpc", "gloo", "ipc", "nixl", *["nccl"] * HAS_NCCL_PEER],
         (signal.SIGKILL, signal.SIGSTOP),
-        quick=None if GPUS else [("grpc", signal.SIGSTOP), ("nixl", signal.SIGKILL), ("ipc", signal.SIGKILL)],
+        quick=None if GPUS else [("grpc", signal.SIGSTOP), ("nixl", signal.SIGKILL)],
     ),
     ids=lambda value: {signal.SIGKILL: "killed", signal.SIGSTOP: "frozen"}.get(value),
 )
@@ -159,7 +159,7 @@ async def test_a_source_lost_in_mid_transfer_fails_it_while_others_go_on(monkeyp
     files, path_of = [], shared_file.path_of
     monkeypatch.setattr(shared_file, "path_of", lambda name: files.append(path_of(name)) or files[-1])
     async with AsyncExitStack() as stack:
-        healthy, receiver = await Peer().start(stack, "grpc", 1), await Peer().start(stack, "grpc", 2)
+        healthy, receiver = await Peer().start(stack, "auto", 1), await Peer().start(stack, "grpc", 2)
         local = Endpoint(
             Device(f"cuda:{GPUS - 1}") if name == "nccl" else receiver.pool.store.device, "127.0.0.1", NETWORK
         )
@@ -531,3 +531,10 @@ async def test_a_source_that_is_down_is_no_reason_to_fall_back(peer):
     with pytest.raises(TransferError, match=f"no link to {source.address}"):
         await receiver.pool.pull(receiver.transport, source.address)
     assert receiver.transport.fallbacks == 0
+
+
+async def test_a_peer_cannot_make_a_source_use_nixl():
+    async with AsyncExitStack() as stack:
+        source, receiver = await Peer().start(stack, "grpc", 1), await Peer().start(stack, "nixl", 2)
+        with pytest.raises(TransferError, match="another --kv-transport"):
+            await receiver.pool.pull(receiver.transport, source.address)

@@ -71,7 +71,7 @@ async def test_greedy_tokens_through_the_split_are_those_of_transformers(tmp_pat
         KINDS,
         (1, 7, 512),
         ("strict", "colocated"),
-        quick=[(kind, *rest) for kind in KINDS for rest in ((7, "strict"), (512, "colocated"))],
+        quick=[(kind, 7, "strict") for kind in KINDS],
     ),
 )
 async def test_in_a_crowd_with_any_chunk_size_and_a_cold_or_warm_cache(

@@ -143,6 +143,7 @@ async def test_each_bad_row_gets_one_error_and_harms_no_other(shared, job):
     assert statuses[3:] in ([400], [413])
 
 
+@pytest.mark.long
 async def test_it_resumes_after_each_signal_and_a_torn_line(shared, job):
     rows = [completion(n) for n in range(12)]
     job.write(["{oops", *rows])

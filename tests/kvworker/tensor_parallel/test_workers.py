@@ -70,6 +70,7 @@ async def test_any_pair_gives_the_tokens_of_transformers_and_a_crowd_changes_non
         assert [row.tensor_parallel_size for row in cluster.routers[0].status().workers] == [prefill, decode]
 
 
+@pytest.mark.long
 async def test_swapping_and_overlap_keep_the_ranks_alike(dense):
     requests = [(random_prompt(20, seed), seeded(90, seed)) for seed in range(4)]
     expected = await undisturbed(dense, requests, tp_size=2)

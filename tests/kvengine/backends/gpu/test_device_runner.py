@@ -63,6 +63,7 @@ def test_logits_match_the_oracle(tmp_path, architecture):
 
 @needs_fp8
 @pytest.mark.usefixtures("poisoned_outputs")
+@pytest.mark.long
 def test_fp8_activations_give_the_oracles_logits(tmp_path):
     folder = save_tiny_model(
         tmp_path,
