@@ -145,6 +145,8 @@ class _Contents:
 
     def _check_bounded(self, worker: Worker, chunk: Chunk) -> None:
         pool, window = worker.device.pools[1], worker.spec.limits.window
+        if chunk.position > len(self._kv[self._clients.completion_of(chunk.key)]):
+            return  # It follows drafts that were accepted past a stop token, and its result is dropped.
         if window:
             seen = range(max(0, chunk.position - window + 1), chunk.position)
             self._check_kv(chunk.key, seen, pool.read(chunk.window_blocks or [], seen))

@@ -204,7 +204,8 @@ async def test_a_receiver_that_stops_reading_or_goes_holds_up_no_other(peer, nam
 
 
 @pytest.mark.parametrize("name", ["ipc", long("grpc"), long("gloo"), long("nixl")])
-async def test_transfer_memory_is_the_same_after_64_peers_as_after_one(peer, small_slots, name):
+async def test_transfer_memory_is_the_same_after_64_peers_as_after_one(peer, small_slots, monkeypatch, name):
+    monkeypatch.setattr(slots, "_OVERDUE_SECONDS", 60)  # All 65 share one event loop, so each seems slow.
     worker, sizes = await peer(name, 0, tokens=12), []
     others = [await peer(name, seed, tokens=12) for seed in range(1, 65)]
 
