@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import json
 import random
-import secrets
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -24,6 +23,8 @@ import psutil
 import uvloop
 from huggingface_hub import snapshot_download
 
+from kvbench.live.router_load import chat_request
+from kvbench.live.router_process import cpu_seconds
 from kvbench.live.stand_in import allow_many_sockets
 from kvrelay.config import load_settings
 from kvrelay.division import divide
@@ -94,7 +95,7 @@ class _Cluster:
 
         async def totals() -> tuple[float, float, float]:
             tokens = int(await _ask(self._stand_ins, "\n"))
-            cpu = sum(sum(process.cpu_times()[:2]) for process, _ in self._routers)
+            cpu = sum(cpu_seconds(process) for process, _ in self._routers)
             return time.perf_counter(), cpu, self._replies if self._load.reply_tokens else tokens
 
         before = await totals()
@@ -135,7 +136,7 @@ class _Cluster:
         tokens = self._rng.randint(1, usual) if usual else 1 << 17
         try:
             while True:
-                writer.write(_request(tokens))
+                writer.write(chat_request(tokens))
                 if not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
                     raise KvrelayError(f"the router answered {head.splitlines()[0].decode()}")
                 while not usual and await reader.read(1 << 16):
@@ -145,13 +146,6 @@ class _Cluster:
                 self._replies, tokens = self._replies + 1, usual
         finally:
             writer.close()
-
-
-def _request(tokens: int) -> bytes:
-    messages = [{"role": "user", "content": f"Tell me a story about the number {secrets.randbits(40)}."}]
-    body = json.dumps({"messages": messages, "max_tokens": tokens, "ignore_eos": True, "stream": True})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-    return f"{head}\r\n\r\n{body}".encode()
 
 
 async def _ask(process: asyncio.subprocess.Process, text: str) -> bytes:

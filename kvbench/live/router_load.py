@@ -76,21 +76,20 @@ def _messages() -> list[dict[str, str]]:
     return [{"role": "user", "content": f"Tell me a long story about the number {secrets.randbits(40)}."}]
 
 
+def chat_request(tokens: int) -> bytes:
+    """For a streamed reply of that length, as it goes on the wire."""
+    body = json.dumps({"messages": _messages(), "max_tokens": tokens, "ignore_eos": True, "stream": True})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
+
+
 async def _http_client(url: str, stack: AsyncExitStack) -> _Ask:
     """A bare connection, since a real client costs several times what the router does."""
     reader, writer = await asyncio.open_connection(urlsplit(url).hostname, urlsplit(url).port, limit=1 << 24)
     stack.callback(writer.close)
 
     async def ask(tokens: int) -> int:
-        body = json.dumps({"messages": _messages(), "max_tokens": tokens, "ignore_eos": True, "stream": True})
-        lines = [
-            "POST /v1/chat/completions HTTP/1.1",
-            "Host: localhost",
-            f"Content-Length: {len(body)}",
-            "",
-            body,
-        ]
-        writer.write("\r\n".join(lines).encode())
+        writer.write(chat_request(tokens))
         if not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
             raise KvrelayError(f"the router answered {head.splitlines()[0].decode()}")
         if b'"finish_reason":"length"' not in (events := await reader.readuntil(b"\r\n0\r\n\r\n")):

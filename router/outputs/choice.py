@@ -165,10 +165,17 @@ class Choice:
             return False
         timeline = self.timeline
         timeline.last_token = now
-        if timeline.second_token:
+        if timeline.first_token:
+            if not timeline.second_token:
+                timeline.second_token = now
+                self._metrics.second_token(timeline)
             self._metrics.next_tokens(count, gap)
         else:
-            self._begin(count, report, now)
+            timeline.first_token = now
+            self.prompt.scores += report.prompt_scores
+            self._metrics.first_token(timeline, self.usage)
+            if not self._max_tokens:
+                self._finish("length")
         self._add_deferred()
         if self._is_scored and report.scores:
             for token_id, score in zip(token_ids, report.scores, strict=False):
@@ -206,20 +213,6 @@ class Choice:
             part.tool_calls = [_joined([*run]) for _, run in groupby(part.tool_calls, lambda one: one.index)]
         scores, self._texts, self._thoughts, self._scores = self._scores, [], [], []
         return Unread(part, scores)
-
-    def _begin(self, count: int, report: pb.Event.Tokens, now: float) -> None:
-        """For the first two reports."""
-        timeline = self.timeline
-        if timeline.first_token:
-            timeline.second_token = now
-            self._metrics.second_token(timeline)
-            self._metrics.next_tokens(count, now - timeline.first_token)
-            return
-        timeline.first_token = now
-        self.prompt.scores += report.prompt_scores
-        self._metrics.first_token(timeline, self.usage)
-        if not self._max_tokens:
-            self._finish("length")
 
     def _count_deferrable(self) -> None:
         needs_each = self._stops or self._repetition or self._is_scored or not self.timeline.second_token
