@@ -5,8 +5,8 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ import grpc
 
 from kvrelay.network import PROTOCOL_VERSION, Network
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from router.dialer import DRAIN, RESET, Dialer
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.membership import Membership
 from router.dispatch.workers import WorkerView
@@ -23,12 +23,6 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _CLOCK_DRIFT = 1e-3
-# Hundreds of handshakes at once would all time out. One that hangs gives up its turn, and goes on.
-_DIALS_AT_ONCE, _TURN_SECONDS = 32, 1
-_DRAIN = pb.Command(drain=pb.Command.Drain())
-_RESET = pb.Command(reset_prefix_cache=pb.Command.ResetPrefixCache())
-# It still hears at once that the worker drains, and that it has drained.
-_VISITORS_PACE = pb.Pace(news_seconds=1, room_seconds=1)
 
 
 @dataclass(eq=False)
@@ -60,13 +54,12 @@ class WorkerConnections:
         self._on_lag = on_lag
         self.membership_changed = asyncio.Event()
         self.others_by_role = Counter[str]()
-        self._dispatcher, self._network, self._membership = dispatcher, network, membership
+        self._dispatcher, self._dialer, self._membership = dispatcher, Dialer(network), membership
         self._listed: set[str] = set()
         self._others: dict[str, str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._resets: set[asyncio.Task[None]] = set()
         self._links: dict[WorkerView, _Link] = {}
-        self._dials = asyncio.Semaphore(_DIALS_AT_ONCE)
 
     def connect(self, addresses: Collection[str], others: Mapping[str, str] | None = None) -> None:
         """Keeps trying `addresses`. `others` has the role of each worker that is left to other routers.
@@ -107,66 +100,21 @@ class WorkerConnections:
         worker = self._dispatcher.workers.by_id.get(worker_id)
         if worker and not (link := self._links[worker]).is_closing:
             link.is_awaited = True
-            self._dispatcher.send(worker, _DRAIN)
+            self._dispatcher.send(worker, DRAIN)
             self.flush()
             await link.is_gone.wait()
             return worker
-        found = []
-
-        async def drain_if_named(other: WorkerView, call: Any) -> None:
-            if other.id == worker_id:
-                found.append(other)
-                await call.write(pb.AttachRequest(commands=[_DRAIN], pace=_VISITORS_PACE))
-                while (report := await call.read()) is not grpc.aio.EOF:
-                    other.update(report.load)  # With no events, every report has one.
-
-        await self._visit([worker.address] if worker else list(self._others), drain_if_named)
-        return found[0] if found else None
+        return await self._dialer.drain([worker.address] if worker else list(self._others), worker_id)
 
     def reset_prefix_caches(self) -> None:
         """A linked worker does so before it sees any later job from this router, and the others soon."""
-
-        async def reset(_: WorkerView, call: Any) -> None:
-            await call.write(pb.AttachRequest(commands=[_RESET], pace=_VISITORS_PACE))
-            await call.done_writing()
-            while await call.read() is not grpc.aio.EOF:
-                pass
-
         linked = [worker for worker, link in self._links.items() if not link.is_closing]
         for worker in linked:
-            self._dispatcher.send(worker, _RESET)
+            self._dispatcher.send(worker, RESET)
         self.flush()
         if unlinked := self._others.keys() - {worker.address for worker in linked}:
-            self._resets.add(task := asyncio.create_task(self._visit(unlinked, reset)))
+            self._resets.add(task := asyncio.create_task(self._dialer.reset_prefix_caches(unlinked)))
             task.add_done_callback(self._resets.discard)
-
-    async def _visit(
-        self, addresses: Collection[str], act: Callable[[WorkerView, Any], Awaitable[None]]
-    ) -> None:
-        """Links to each worker for just as long as `act` takes."""
-
-        async def visit(address: str) -> None:
-            try:
-                async with self._attached(address) as (call, hello):
-                    if hello:
-                        await act(WorkerView(address, hello.info, hello.load), call)
-            except grpc.aio.AioRpcError as error:
-                log.warning("no link to the worker at %s: %s", address, error.details())
-            except asyncio.InvalidStateError:  # It is on its way out.
-                pass
-
-        await asyncio.gather(*map(visit, addresses))
-
-    @asynccontextmanager
-    async def _attached(self, address: str) -> AsyncIterator[tuple[Any, pb.AttachResponse | None]]:
-        """The call, and the worker's greeting, unless it is on its way out."""
-        async with AsyncExitStack() as stack:
-            async with self._dials:
-                channel = await stack.enter_async_context(self._network.channel(address))
-                call: Any = WorkerServiceStub(channel).Attach(metadata=self._network.metadata)
-                stack.callback((greeting := asyncio.ensure_future(call.read())).cancel)
-                await asyncio.wait([greeting], timeout=_TURN_SECONDS)
-            yield call, await greeting or None
 
     def _follow_lists(self, link: _Link) -> None:
         worker = link.worker
@@ -188,7 +136,7 @@ class WorkerConnections:
 
         while address in self._listed:
             try:
-                async with self._attached(address) as (call, hello):
+                async with self._dialer.attached(address) as (call, hello):
                     if hello and (reason := self._why_refused(hello.info)):
                         complain(reason, reason)
                     elif hello:

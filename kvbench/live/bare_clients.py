@@ -21,6 +21,7 @@ class BareClient(asyncio.Protocol):
 
     def __init__(self, next_request: Callable[[], tuple[Messages, int]]) -> None:
         self.reads: list[tuple[float, bytes]] = []
+        self.begun = 0  # Streams that have been answered.
         self._next_request = next_request
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -39,6 +40,7 @@ class HttpClient(BareClient):
 
     def data_received(self, data: bytes) -> None:
         self.reads.append((time.monotonic(), data))
+        self.begun = 1
         if data.endswith(b"0\r\n\r\n"):
             self._begin()
 
@@ -69,6 +71,8 @@ class GrpcClient(BareClient):
                 self.reads.append((now, payload))
             elif kind == _HEADERS and flags & _END_STREAM:
                 self._call()
+            elif kind == _HEADERS:
+                self.begun += 1
             elif kind in (_SETTINGS, _PING) and not flags & _ACK:
                 self._write(_frame(kind, _ACK, 0, payload * (kind == _PING)))
         self._unparsed = data[start:]

@@ -28,6 +28,7 @@ _STREAMS_PER_WORKER, _STEP_SECONDS = 128, 0.0115  # A stand-in's own work makes 
 _REPLY_TOKENS = range(1000, 3000)
 _WORD = re.compile(rb" [A-Za-z]{4,}")
 _MOST_WORDS = 16_384
+_START_SECONDS = 120
 _PATHS = {"HTTP": "/v1/chat/completions", "Responses": "/v1/responses", "Messages": "/v1/messages"}
 
 
@@ -114,7 +115,8 @@ async def _stream(
             )
             stack.callback(wire.abort)
             clients.append(client)
-        await asyncio.sleep(seconds)  # For all the requests to be read, and the router to catch up.
+        await _until_begun(clients, streams)
+        await asyncio.sleep(seconds)  # For the router to catch up with what came meanwhile.
         for client in clients:
             client.reads.clear()
         before = [*map(cpu_seconds, watched)]
@@ -125,3 +127,12 @@ async def _stream(
     if not (delays := [delay for read in reads for delay in clock.delays_ms(*read)]):
         raise KvrelayError(f"no token came on {api}")
     return delays, len(reads), used
+
+
+async def _until_begun(clients: list[BareClient], streams: int) -> None:
+    try:
+        async with asyncio.timeout(_START_SECONDS):
+            while sum(client.begun for client in clients) < streams:
+                await asyncio.sleep(0.1)
+    except TimeoutError:
+        raise KvrelayError(f"{streams} streams had not all begun after {_START_SECONDS} s") from None

@@ -14,8 +14,8 @@ from router.dispatch.placement import able_workers
 from router.dispatch.prefix import Prefix, leading_among
 from router.dispatch.workers import WorkerView
 
-# Of each role. The best of this many is close to the best of all.
-_WORKERS_TO_COMPARE = 12
+# Of each role: all, up to the first number. Beyond it, the best of the second is close to the best of all.
+_FEW_WORKERS, _WORKERS_TO_COMPARE = 12, 6
 _FREED_TO_COMPARE = _HOLDERS_TO_REMEMBER = 4
 # The index of holders has only a sample of the blocks, which finds nearly every prefix that is worth finding.
 _TOKENS_PER_LANDMARK = 64
@@ -64,7 +64,7 @@ class Fleet:
     @property
     def lone_step_seconds(self) -> float:
         """The median, which in a large fleet is that of a sample."""
-        share = min(1, 2 * _WORKERS_TO_COMPARE / max(1, len(self)))
+        share = min(1, 2 * _FEW_WORKERS / max(1, len(self)))
         groups = (islice(one.workers, math.ceil(share * len(one.workers))) for one in self._kinds.values())
         return statistics.median([worker.lone_step_seconds for group in groups for worker in group] or [0])
 
@@ -123,14 +123,14 @@ class Fleet:
             sizes[its_role] = sizes.get(its_role, 0) + len(kind.workers)
         chosen: list[WorkerView] = []
         for kind, its_role in kinds.items():
-            if sizes[its_role] <= _WORKERS_TO_COMPARE:
+            if sizes[its_role] <= _FEW_WORKERS:
                 chosen += kind.workers
                 continue
             share = len(kind.workers) / sizes[its_role]
             chosen += kind.next_in_turn(math.ceil(share * _WORKERS_TO_COMPARE))
             if seeks_room:
                 chosen += islice(kind.freed, math.ceil(share * _FREED_TO_COMPARE))
-        if max(sizes.values(), default=0) <= _WORKERS_TO_COMPARE:
+        if max(sizes.values(), default=0) <= _FEW_WORKERS:
             return chosen
         for sample in {(one.block_size, one.blocks_to_resume): one for one in able}.values():
             chosen += (
