@@ -64,7 +64,7 @@ def test_a_hand_off_finds_its_two_workers_among_many_that_are_full():
     prefillers = [add_worker(dispatcher, f"p{index}", "prefill") for index in range(200)]
     dispatcher.submit([job := new_job()])
     report(dispatcher, decoders[77], running=3)
-    for now in range(1, 30):
+    for now in range(1, 60):
         dispatcher.tick(now)
     assert not job.owner
     report(dispatcher, prefillers[133], running=3)
