@@ -40,6 +40,11 @@ class IncomingSequences:
         transfer = IncomingTransfer(self._geometries[0], range(sequence.computed, len(sequence)))
         addresses = order.source_address, *order.source_rank_addresses
         self.incoming[sequence.key] = _Incoming(addresses, order.source_key, transfer)
+        return None if sequence in self._scheduler.cache.loads else self._pull(sequence.key)
+
+    def blocks_saved(self, sequence: Sequence) -> Pull | None:
+        """What its blocks held before is in host memory now."""
+        self._scheduler.cache.finish_load(sequence)
         return self._pull(sequence.key)
 
     def hand_over(self, key: str, new_token_ids: list[int]) -> Pull | None:
@@ -54,6 +59,9 @@ class IncomingSequences:
 
     def blocks_for_pull(self, key: str) -> list[int]:
         return self._scheduler.cache.blocks_of(self._scheduler.held[key], self.incoming[key].group)
+
+    def time_pull(self, key: str, seconds: float) -> None:
+        """The router times a hand-off itself, since most of it hides behind the prefill."""
 
     def pull_ended(self, key: str) -> Pull | None:
         transfer = self._transfer(key)

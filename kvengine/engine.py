@@ -11,7 +11,16 @@ from typing import Any
 import torch
 
 from kvengine.cache.limits import Limits
-from kvengine.cache.sizing import HOST_RUNTIME_BYTES, Budget, GpuSpeed, Needs, context_limit, mib, step_limits
+from kvengine.cache.sizing import (
+    HOST_RUNTIME_BYTES,
+    Budget,
+    GpuSpeed,
+    Needs,
+    context_limit,
+    mib,
+    step_limits,
+    tier_blocks,
+)
 from kvengine.distributed.group import Group
 from kvengine.distributed.ranks import SOLE, Rank, check_tp_size
 from kvengine.hardware import Hardware, Share, choose_hardware, has_fp8_activations, load_backend
@@ -54,6 +63,7 @@ class Engine:
     kv_id: str
     numerics_id: str
     drafter: Drafter | None
+    kv_disk_path: Path | None
 
 
 def checked_spec(
@@ -114,11 +124,11 @@ def _build(
         fp8_activations=fp8,
     )
 
-    swap_bytes = int(settings.swap_space * (1 << 30))
+    swap_bytes = settings.swap_bytes
     if swap_bytes and swap_bytes > share.memory_bytes - HOST_RUNTIME_BYTES:
         raise StartupError(
-            f"--swap-space {settings.swap_space:g} GiB does not fit: this worker's share of free memory is "
-            f"{mib(share.memory_bytes)}, and it needs {mib(HOST_RUNTIME_BYTES)} to run"
+            f"--swap-space {swap_bytes / (1 << 30):g} GiB does not fit: this worker's share of free "
+            f"memory is {mib(share.memory_bytes)}, and it needs {mib(HOST_RUNTIME_BYTES)} to run"
         )
     if device.has_own_memory:
         budget = Budget.of_gpu(
@@ -154,7 +164,7 @@ def _build(
         num_blocks=0,
         max_sequences=sequences,
         max_step_tokens=step_tokens,
-        swap_blocks=swap_bytes // own[rank.tp_size].block,
+        tier_blocks=tier_blocks(settings, own[rank.tp_size], rank.tp_size),
         window=min(spec.cache_groups()[-1].window, settings.max_model_len or spec.max_positions),
         speculates=settings.speculative != "none",
     )
@@ -240,6 +250,7 @@ def _build(
         kv_id=ids.kv,
         numerics_id=ids.numerics,
         drafter=drafter,
+        kv_disk_path=settings.kv_disk_path and settings.kv_disk_path.expanduser(),
     )
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Status(Enum):
     NEW = auto()
     WAITING = auto()  # It has no blocks.
+    LOADING = auto()  # It has blocks, which are being saved, or filled from a lower tier or a peer's cache.
     RECEIVING = auto()  # It has blocks, which another worker's KV is being copied to.
     RUNNING = auto()
     PAUSED = auto()  # It takes no more steps, and keeps its blocks for another worker to copy.
@@ -37,12 +38,13 @@ class Isolation(Enum):
 
 
 # Every step asks for these, and a lookup through the class is several times slower.
-NEW, WAITING, RECEIVING, RUNNING, PAUSED, PREEMPTED, ENDED = Status
+NEW, WAITING, LOADING, RECEIVING, RUNNING, PAUSED, PREEMPTED, ENDED = Status
 KEPT, OFFERED, HANDING_OFF = Outgoing
 SHARED, GATED, ISOLATED = Isolation
 _NEXT_STATES: dict[Enum, set[Enum]] = {
     NEW: {WAITING, RECEIVING},
-    WAITING: {RUNNING, ENDED},
+    WAITING: {LOADING, RUNNING, ENDED},
+    LOADING: {RUNNING, WAITING, ENDED},
     RECEIVING: {RUNNING, ENDED},
     RUNNING: {PAUSED, PREEMPTED, ENDED},
     PAUSED: {ENDED},
@@ -66,6 +68,7 @@ class Sequence:
     outgoing: Outgoing = KEPT
     isolation: Isolation = SHARED
     received_kv: bool = False  # It came from another worker.
+    peer_blocks: int = 0  # So many of its blocks can be fetched from another worker's cache.
     scores_prompt: bool = False
     processor: "LogitsProcessor | None" = None
     batch: bool = False  # It gets what interactive sequences leave.
@@ -82,7 +85,7 @@ class Sequence:
     in_doubt: int = 0  # Draft tokens in those steps. Each accepted one adds to `scheduled` and the tokens.
     processed: int = 0  # Generated tokens that `processor` has been given.
     scores: list[Score] = field(default_factory=list)  # Not yet reported.
-    _hashes: list[BlockHash] = field(default_factory=list)
+    block_hashes: list[BlockHash] = field(default_factory=list)  # As far as they have been asked for.
     # Stored, since every step asks several times. For that reason too, the properties avoid `len(self)`.
     max_length: int = field(init=False)
     draw_at: Callable[[int], Draw] = field(init=False)
@@ -173,8 +176,8 @@ class Sequence:
         return new
 
     def block_hash(self, index: int, block_size: int) -> BlockHash:
-        if (known := len(self._hashes)) <= index:
-            parent = self._hashes[-1] if known else root_hash(self.cache_salt)
+        if (known := len(self.block_hashes)) <= index:
+            parent = self.block_hashes[-1] if known else root_hash(self.cache_salt)
             tokens = self.token_ids[known * block_size : (index + 1) * block_size]
-            self._hashes += block_hashes(parent, tokens, block_size)
-        return self._hashes[index]
+            self.block_hashes += block_hashes(parent, tokens, block_size)
+        return self.block_hashes[index]

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 BlockHash = bytes
+# The tiers of a worker's prefix cache, fastest first.
+DEVICE, HOST, DISK = TIERS = range(3)
 
 
 def root_hash(cache_salt: str) -> BlockHash:

@@ -231,8 +231,12 @@ class WorkerSettings(ClusterSettings):
         None, ge=1, le=1 << 20, description="In place of --max-num-batched-tokens, in the throughput pool."
     )
     swap_space: float = Field(
-        0, ge=0, le=1e4, description="GiB of host memory in each worker, for preempted sequences' KV."
+        0, ge=0, le=1e4, description="GiB of host memory in each worker, for KV that its device evicts."
     )
+    kv_disk_path: Path | None = Field(
+        None, description="A folder for evicted KV, which outlives restarts. Workers may share it."
+    )
+    kv_disk_space: float = Field(16, gt=0, le=1e6, description="GiB that each worker may use there.")
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of each GPU's memory to use."
     )
@@ -273,6 +277,11 @@ class Settings(WorkerSettings, RouterSettings):
 
     def tp_size_of(self, pool: str) -> int:
         return self.for_pool(pool).tensor_parallel_size
+
+    @property
+    def swap_bytes(self) -> int:
+        """Of each rank. KV reaches the disk through host memory, so that needs some."""
+        return int((self.swap_space or bool(self.kv_disk_path)) * (1 << 30))
 
     @property
     def rounding(self) -> Literal["fp8", "int8", "int4"] | None:

@@ -114,6 +114,7 @@ class IncomingLink:
         pull = pb.LinkRequest.Pull(
             move=transfer, key=want.key, kv_id=want.kv_id, tokens=span_of(want.tokens), cache_group=want.group
         )
+        pull.block_hashes.extend(want.hashes)
         if want.heads:
             pull.kv_heads.CopyFrom(span_of(want.heads))
         self.send(pb.LinkRequest(pull=pull))

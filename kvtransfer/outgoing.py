@@ -114,9 +114,8 @@ class _OutgoingLink:
 
     async def _answer(self, pull: pb.LinkRequest.Pull) -> None:
         end, leases = pb.LinkResponse.End(move=pull.move), list[Lease]()
-        want = Want(
-            pull.key, pull.kv_id, range_of(pull.tokens), range_of(pull.kv_heads) or None, pull.cache_group
-        )
+        tokens, heads = range_of(pull.tokens), range_of(pull.kv_heads) or None
+        want = Want(pull.key, pull.kv_id, tokens, heads, pull.cache_group, tuple(pull.block_hashes))
         try:
             async with aclosing(self._source(want, self._sender.offer.slot_bytes)) as loads:
                 async for load in loads:

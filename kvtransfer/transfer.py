@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from kvrelay.blocks import KvGeometry, KvRegion
+from kvrelay.blocks import BlockHash, KvGeometry, KvRegion
 
 
 class TransferError(Exception):
@@ -24,6 +24,8 @@ class Want:
     tokens: range
     heads: range | None = None  # By their numbers in the whole model. By default, all that the source has.
     group: int = 0  # Of the model's cache groups.
+    # In place of a key, one for each block of `tokens`: they are wanted from the source's prefix cache.
+    hashes: tuple[BlockHash, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class _Listener:
     outbox: pb.AttachResponse = field(default_factory=pb.AttachResponse)
     news_seconds: float = 0
     room_seconds: float = 0
+    takes_hot_prefixes: bool = False
     is_owed_news: bool = False
     is_being_written: bool = True
     # The counts of changes as of which it is known to have missed no news, and no gain of room.
@@ -66,6 +67,11 @@ class Reports:
     def set_pace(self, router: Hashable, pace: pb.Pace) -> None:
         listener = self._listeners[router]
         listener.news_seconds, listener.room_seconds = pace.news_seconds, pace.room_seconds
+        listener.takes_hot_prefixes = pace.takes_hot_prefixes
+
+    @property
+    def taker_of_hot_prefixes(self) -> Hashable | None:
+        return next((one.router for one in self._listeners.values() if one.takes_hot_prefixes), None)
 
     def outbox(self, router: Hashable) -> pb.AttachResponse:
         """To add events to. They are built in place, since a copy is slow."""

@@ -7,16 +7,34 @@ from typing import Any
 
 from decode_worker.incoming import IncomingSequences
 from kvengine.cache.limits import Limits
+from kvengine.cache.manager import PEER
+from kvengine.cache.tiers import Copy
 from kvengine.plan import NO_DRAFTING, Drafting, Plan, Sampled, Score, work_of
 from kvengine.sampling.params import Sampling
 from kvengine.scheduling.scheduler import Scheduler
-from kvengine.sequence import ENDED, GATED, HANDING_OFF, ISOLATED, KEPT, OFFERED, PAUSED, SHARED, Sequence
+from kvengine.sequence import (
+    ENDED,
+    GATED,
+    HANDING_OFF,
+    ISOLATED,
+    KEPT,
+    LOADING,
+    OFFERED,
+    PAUSED,
+    RECEIVING,
+    SHARED,
+    Sequence,
+)
 from kvengine.speculative.speculator import Speculator
-from kvrelay.blocks import KvGeometry
+from kvrelay.blocks import DEVICE, DISK, HOST, KvGeometry
 from kvrelay.v1 import worker_pb2 as pb
 from kvtransfer.transfer import Pull
+from kvworker.hot_prefixes import hot_prefixes
 from kvworker.reports import Reports
 from kvworker.roles import DECODE_POLICIES, scheduler_for
+from prefill_worker.loading import LoadingSequences
+
+_HOT_PREFIXES = "hot prefixes"  # A key.
 
 
 class WorkerState:
@@ -30,8 +48,10 @@ class WorkerState:
     ) -> None:
         self.scheduler, self._policy = scheduler_for(role, limits, speculator), DECODE_POLICIES[role]
         self.receiver, self.kv_id = IncomingSequences(self.scheduler, geometries, kv_id, self._report), kv_id
-        self.reports = Reports()
-        self.reports.kv_events.follow(self.scheduler.cache)
+        self.loader = LoadingSequences(self.scheduler, geometries, kv_id, self._report)
+        self.reports, self.tiers = Reports(), self.scheduler.cache.tiers
+        self.tiers.on_change = self.reports.kv_events.note_block
+        self._pulls: list[Pull] = []
         self.draining = False
         self.unprepared: list[Sequence] = []  # They take no token until they have their logits processor.
         self.kv_bytes_sent = 0
@@ -43,6 +63,8 @@ class WorkerState:
             self._forget(key)
 
     def drain(self) -> None:
+        if not self.draining and (router := self.reports.taker_of_hot_prefixes):
+            self._offer_hot_prefixes(router)
         self.draining = True
         self.reports.owe_news_to_all()
 
@@ -56,6 +78,9 @@ class WorkerState:
             case "receive":
                 self._router_of[key] = router
                 return self._receive(key, command.receive)
+            case "prefetch":
+                self._router_of[key] = router
+                return self._prefetch(key, command.prefetch)
             case "resume" if key in self.receiver.incoming:
                 return self.receiver.hand_over(key, list(command.resume.token_ids))
             case "resume" if running and running.isolation is GATED:
@@ -70,7 +95,7 @@ class WorkerState:
             case "release" if self.holds(key):
                 self._forget(key)
             case "reset_prefix_cache":
-                self.scheduler.cache.forget_cache()
+                self.tiers.forget_cache()
                 self.reports.owe_news_to_all()
             case "drain":
                 self.drain()
@@ -78,7 +103,7 @@ class WorkerState:
 
     @property
     def is_drained(self) -> bool:
-        return self.draining and not self._router_of
+        return self.draining and not self._router_of and self.tiers.is_flushed
 
     def holds(self, key: str) -> bool:
         return key in self._router_of
@@ -88,7 +113,7 @@ class WorkerState:
             self._report(pb.Event(key=key, rejected=pb.Event.Rejected(reason=reason)))
 
     def load(self) -> pb.WorkerLoad:
-        scheduler = self.scheduler
+        scheduler, tiers, reused = self.scheduler, self.tiers, self.scheduler.cache.tokens_reused
         load = pb.WorkerLoad(
             running=scheduler.active,
             waiting=len(scheduler.waiting),
@@ -97,20 +122,27 @@ class WorkerState:
             batch_blocks=scheduler.batch_blocks,
             backlog_tokens=scheduler.backlog_tokens,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
-            prompt_tokens_cached=scheduler.prompt_tokens_cached,
+            prompt_tokens_cached=reused[DEVICE],
+            prompt_tokens_from_host=reused[HOST],
+            prompt_tokens_from_disk=reused[DISK],
+            prompt_tokens_from_peer=reused[PEER],
             prompt_tokens_received=self.receiver.tokens_received,
             tokens_generated=scheduler.tokens_generated,
             kv_bytes_sent=self.kv_bytes_sent,
-            kv_bytes_received=self.receiver.bytes_received,
+            kv_bytes_received=self.receiver.bytes_received + self.loader.bytes_received,
             draining=self.draining,
             isolating=scheduler.is_isolating,
             preemptions=scheduler.preemptions,
-            kv_blocks_swapped_out=scheduler.cache.swap.blocks_out,
-            kv_blocks_swapped_in=scheduler.cache.swap.blocks_in,
             step_cost=scheduler.step_times.cost,
             prompt_seconds=self._prompt_seconds,
             decode_seconds=self._decode_seconds,
         )
+        if tiers.is_on:
+            load.kv_blocks_swapped_out, load.kv_blocks_swapped_in = tiers.blocks_out, tiers.blocks_in
+            _, load.host_blocks_cached, load.disk_blocks_cached = (pool.cached for pool in tiers.pools(0))
+            load.host_block_seconds, load.disk_block_seconds = (
+                tiers.block_seconds(0, one) for one in (HOST, DISK)
+            )
         if bounded := scheduler.cache.bounded:
             load.bounded_blocks_used = bounded.pool.used
         if speculator := scheduler.speculator:
@@ -123,11 +155,22 @@ class WorkerState:
         decision = self.scheduler.schedule()
         for sequence in decision.given_up:
             self._drop(sequence.key)
-        for sequence in decision.admitted:
-            self._report(
-                pb.Event(key=sequence.key, admitted=pb.Event.Admitted(cached_tokens=sequence.computed))
-            )
+        self._pulls += filter(None, map(self.loader.advance, decision.admitted))
+        if self.draining:
+            self.tiers.flush()
         return decision.plan
+
+    def finish_copy(self, copy: Copy, count: int, seconds: float) -> None:
+        for sequence in self.scheduler.cache.finish_copy(copy, count, seconds):
+            go_on = self.receiver.blocks_saved if sequence.status is RECEIVING else self.loader.advance
+            self._pulls += filter(None, [go_on(sequence)])
+        if self.is_drained:
+            self.reports.owe_news_to_all()
+
+    def take_pulls(self) -> list[Pull]:
+        """Those that no command gave at once."""
+        pulls, self._pulls = self._pulls, []
+        return pulls
 
     def time_step(
         self, plan: Plan, seconds: float, boost: float = 1, drafting: Drafting = NO_DRAFTING
@@ -173,6 +216,8 @@ class WorkerState:
         outgoing, isolation = HANDING_OFF if order.hand_off else KEPT, GATED if order.alone else SHARED
         sequence = self._new(key, order.sequence, outgoing=outgoing, isolation=isolation)
         sequence.scores_prompt = order.sequence.score_prompt
+        if order.HasField("peer_prefix"):
+            self.loader.expect(sequence, order.peer_prefix)
         self.scheduler.add(sequence)
         self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
 
@@ -187,12 +232,30 @@ class WorkerState:
         self._report(pb.Event(key=key, accepted=pb.Event.Accepted()))
         return self.receiver.begin(sequence, order)
 
+    def _prefetch(self, key: str, order: pb.Command.Prefetch) -> Pull | None:
+        scheduler, hashes = self.scheduler, list(order.prefix.block_hashes)
+        length = len(hashes) * scheduler.limits.block_size + 1
+        sequence = Sequence(key, [0] * length, length, Sampling(max_tokens=0, seed=0), block_hashes=hashes)
+        if not (self.draining or scheduler.is_isolating or scheduler.waiting):
+            self.loader.expect(sequence, order.peer_prefix, is_prefetch=True)
+            scheduler.add(sequence)
+            if scheduler.admit(sequence):
+                return self.loader.advance(sequence)
+        self._drop(key)
+        return None
+
+    def _offer_hot_prefixes(self, router: Hashable) -> None:
+        if prefixes := hot_prefixes(self.scheduler.cache):
+            self._router_of[_HOT_PREFIXES] = router
+            self._report(pb.Event(key=_HOT_PREFIXES, hot_prefixes=pb.Event.HotPrefixes(prefixes=prefixes)))
+
     def _drop(self, key: str) -> None:
         self._report(pb.Event(key=key, dropped=pb.Event.Dropped()))
 
     def _forget(self, key: str) -> None:
         self._disown(key)
         self.receiver.incoming.pop(key, None)
+        self.loader.forget(key)
         self.scheduler.remove(key)
 
     def _disown(self, key: str) -> None:
@@ -235,6 +298,7 @@ def _count_by_kind(scheduler: Scheduler) -> pb.WorkerLoad:
         if not (one.batch or one.outgoing is HANDING_OFF) and one.params.max_tokens > 1
     ]
     prompts = [(one.batch, one.uncached) for one in scheduler.waiting.values()]
+    prompts += [(one.batch, one.uncached) for one in scheduler.cache.loads if one.status is LOADING]
     prompts += [(one.batch, one.unscheduled) for one in scheduler.running_prompts]
     return pb.WorkerLoad(
         streams=len(lengths),

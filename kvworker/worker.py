@@ -6,6 +6,7 @@ runs on the first rank, and a `Follower` on each of the others.
 """
 
 import asyncio
+import itertools
 import logging
 import os
 import secrets
@@ -19,13 +20,13 @@ from typing import Any
 
 import grpc
 
-from kvengine.cache.swap import Copy
 from kvengine.engine import Engine
 from kvengine.plan import Plan, Sampled
 from kvengine.runners.base import Pending
 from kvengine.runners.drafter import Drafter
 from kvengine.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from kvengine.speculative.speculator import Speculator
+from kvrelay.blocks import DISK, HOST
 from kvrelay.network import PROTOCOL_VERSION
 from kvrelay.tasks import until_one_ends
 from kvrelay.tracing import Tracing
@@ -40,12 +41,16 @@ from kvworker.preparer import Preparer
 from kvworker.reporter import Reporter
 from kvworker.request_log import RequestLog
 from kvworker.state import WorkerState
-from kvworker.swapper import Swapper
 from kvworker.tensor_parallel.plan_packing import PlanPacker
 from kvworker.tensor_parallel.rank_link import RankLink
+from kvworker.tiers.copies import Copies
+from kvworker.tiers.start import start_tiers
+from kvworker.tiers.store import TierStore
 from kvworker.transfers import Transfers
 
 log = logging.getLogger(__name__)
+
+_DISK_RETRY_SECONDS = 60
 
 
 def _proposer_for(drafter: Drafter | None) -> Proposer:
@@ -81,9 +86,8 @@ class Worker(stubs.WorkerServiceServicer):
                     partial(self._draft_alone, drafter),
                 )
                 self._launcher.submit(calibrate, drafting, launch, speculator.draft_times).result()
-        self._swapper = Swapper(engine)
-        for is_out in (True, False) if limits.swap_blocks else ():  # To time them.
-            self._swap([Copy(0, 0, is_out)])
+        self._store, tiers = TierStore(engine), self.state.tiers
+        self._tiers_in_use = start_tiers(engine, self._store, tiers, followers)
         self.info = pb.WorkerInfo(
             id=f"{role}-{secrets.token_hex(4)}",
             role=role,
@@ -105,11 +109,17 @@ class Worker(stubs.WorkerServiceServicer):
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
             lone_step_seconds=lone_step_seconds,
+            shares_prefixes=True,
+            host_blocks_total=tiers.pools(0)[HOST].total,
+            disk_blocks_total=tiers.pools(0)[DISK].total,
             rank_addresses=[link.greeting.result() for link in followers],
         )
         self._reporter = Reporter(self.state.reports, self._load)
         self._changes, self._transport = Changes(self._reporter.note_change), transport
-        self._transfers = Transfers(shards_of(engine), self.state, self._changes, transport, followers)
+        self._transfers = Transfers(
+            shards_of(engine), self._store, self.state, self._changes, transport, followers
+        )
+        self._copies = Copies(self._store, self.state, self._changes, followers)
         self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
         token_bytes = [one.token_bytes * engine.rank.tp_size for one in geometries]
         self._meter = Meter(engine.step_weight_bytes, token_bytes, limits.window, time.monotonic())
@@ -122,7 +132,8 @@ class Worker(stubs.WorkerServiceServicer):
 
     async def run(self, drain_seconds: float, on_progress: Callable[[], None]) -> None:
         """Returns once it has drained. `on_progress` is called each second, except while a step is stuck."""
-        await until_one_ends(self._run_steps(), self._tick(on_progress), self._drained(drain_seconds))
+        with self._tiers_in_use:
+            await until_one_ends(self._run_steps(), self._tick(on_progress), self._drained(drain_seconds))
 
     async def began_to_drain(self) -> None:
         while not self.state.draining:
@@ -136,12 +147,14 @@ class Worker(stubs.WorkerServiceServicer):
                 while not self.state.is_drained:
                     await self._changes.wait()
         except TimeoutError:
-            log.warning("sequences are left after --drain-seconds; routers will continue them elsewhere")
+            log.warning("work is left after --drain-seconds; routers will continue any sequences elsewhere")
 
     async def _tick(self, on_progress: Callable[[], None]) -> None:
         on_progress()
-        while True:
+        for second in itertools.count(1):
             await asyncio.sleep(1)
+            if not second % _DISK_RETRY_SECONDS:
+                self.state.tiers.retry_disk()
             if self._meter.tick(time.monotonic()):
                 on_progress()
             self._changes.announce()
@@ -169,11 +182,6 @@ class Worker(stubs.WorkerServiceServicer):
             for link in self._followers:
                 link.tell(call, packed)
 
-    def _swap(self, copies: list[Copy]) -> None:
-        for link in self._followers:
-            link.tell("swap", copies)
-        self.state.scheduler.cache.swap.time_copies(len(copies), self._swapper.make(copies))
-
     async def _run_steps(self) -> None:
         """If the runner overlaps, a step is launched before the last one's tokens are read."""
         runner = self._runner
@@ -189,8 +197,9 @@ class Worker(stubs.WorkerServiceServicer):
         while True:
             plan = self.state.plan_step()
             self._transfers.cancel_released()
-            if copies := self.state.scheduler.cache.swap.take_copies():
-                self._swap(copies)
+            self._copies.start_new()
+            for pull in self.state.take_pulls():
+                self._transfers.start(pull)
             if plan:
                 self._meter.step_began(time.monotonic())
                 in_flight.append((plan, asyncio.wrap_future(start(plan))))
@@ -222,7 +231,15 @@ class Worker(stubs.WorkerServiceServicer):
                 router.on_command(command)
                 if pull := self.state.handle(router, command):
                     self._transfers.start(pull)
+                elif command.HasField("reset_prefix_cache"):
+                    self._erase_disk()
             self._after_commands()
+
+    def _erase_disk(self) -> None:
+        self._copies.start_new()  # Or they would be written after it.
+        self._store.erase_disk()
+        for link in self._followers:
+            link.tell("erase_disk")
 
     def _after_commands(self) -> None:
         self._preparer.catch_up()

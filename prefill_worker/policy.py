@@ -6,7 +6,7 @@ in the next step. Batch sequences get the steps in which no interactive prompt w
 
 from kvengine.scheduling.scheduler import BudgetFor, Decision, Scheduler
 from kvengine.scheduling.token_budget import TokenBudget
-from kvengine.sequence import SHARED, Sequence
+from kvengine.sequence import LOADING, SHARED, Sequence
 
 # Batch work goes first in one step of this many, if it would otherwise have none.
 _STEPS_PER_BATCH_TURN = 8
@@ -59,6 +59,8 @@ def _chunk_prompts(
             sequence = left.pop()
         elif has_room := scheduler.admit(sequence):
             step.admitted.append(sequence)
+            if sequence.status is LOADING:
+                continue
         else:
             continue
         start, scored = sequence.scheduled, list[int]()

@@ -132,7 +132,7 @@ async def _stream(
 async def _until_begun(clients: list[BareClient], streams: int) -> None:
     try:
         async with asyncio.timeout(_START_SECONDS):
-            while sum(client.begun for client in clients) < streams:
+            while sum(client.begun for client in clients) < streams:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
     except TimeoutError:
         raise KvrelayError(f"{streams} streams had not all begun after {_START_SECONDS} s") from None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvengine.models.parts import GatedDeltaNet, Recurrent
 from kvengine.models.spec import CacheGroup
-from kvengine.platform.device import Device, Mark
+from kvengine.platform.device import Device, Mark, copy_bytes
 from kvrelay.blocks import KvRegion
 
 
@@ -30,13 +30,13 @@ class StatePool:
     def gather(self, blocks: Sequence[int], region: KvRegion, out: Tensor) -> Mark:
         with self.device.on(self._transfer_stream):
             stored = self._bytes(blocks[0], region)
-            out.view(stored.shape).copy_(stored, non_blocking=True)
+            copy_bytes(out.view(stored.shape), stored)
             return self.device.mark()
 
     def scatter(self, blocks: Sequence[int], region: KvRegion, data: Tensor) -> Mark:
         with self.device.on(self._transfer_stream):
             stored = self._bytes(blocks[0], region)
-            stored.copy_(self.device.upload(data).view(stored.shape))
+            copy_bytes(stored, self.device.upload(data).view(stored.shape))
             done = self.device.mark()
         # If the transfer is cancelled, this write must not land on the slot's next holder.
         self.device.run_steps_after(self._transfer_stream)

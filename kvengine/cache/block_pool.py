@@ -10,9 +10,11 @@ class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders: dict[int, int] = {}
-        self._touched = 0
+        # For each block that has ever been used, how often it has been given new contents.
+        self.generations: list[int] = []
         self._blank: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._set_aside: OrderedDict[int, None] = OrderedDict()  # These are evicted before those.
         self._block_of: dict[BlockHash, int] = {}
         self._hash_of: dict[int, BlockHash] = {}
         # Told of each block hash that enters the cache (True) or leaves it.
@@ -29,6 +31,15 @@ class BlockPool:
     @property
     def free(self) -> int:
         return self.total - self.used
+
+    @property
+    def cached(self) -> int:
+        return len(self._block_of)
+
+    @property
+    def expendable(self) -> int:
+        """The free blocks that are blank or set aside."""
+        return self.total - len(self._holders) - len(self._evictable)
 
     def find(self, hashed: BlockHash) -> int | None:
         return self._block_of.get(hashed)
@@ -49,6 +60,7 @@ class BlockPool:
         """Holds `count` blocks, the first of which are `cached`."""
         for block in cached:
             self._evictable.pop(block, None)
+            self._set_aside.pop(block, None)
         blocks = [*cached, *(self._take() for _ in range(count - len(cached)))]
         for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
@@ -71,25 +83,40 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
+    def set_aside(self, count: int) -> list[tuple[int, BlockHash]]:
+        """Gives the next blocks to be evicted, that it has not given before. They stay in the cache."""
+        blocks = [self._evictable.popitem(last=False)[0] for _ in range(min(count, len(self._evictable)))]
+        self._set_aside.update(dict.fromkeys(blocks))
+        return [(block, self._hash_of[block]) for block in blocks]
+
     def evict_first(self, block: int) -> None:
-        """If it is in the cache and nobody holds it."""
-        if block in self._evictable:
-            self._evictable.move_to_end(block, last=False)
+        """If it is in the cache and nobody holds it. `set_aside` will not give it."""
+        if block in self._evictable or block in self._set_aside:
+            self._evictable.pop(block, None)
+            self._set_aside[block] = None
+            self._set_aside.move_to_end(block, last=False)
+
+    def unpublish(self, block: int) -> None:
+        """One that is held."""
+        if (hashed := self._hash_of.pop(block, None)) is not None:
+            del self._block_of[hashed]
+            self.on_cache_change(hashed, False)
 
     def forget_cache(self) -> None:
-        for hashed in self._block_of:
+        hashes = self._block_of
+        self._blank += [*self._set_aside, *self._evictable]
+        self._evictable, self._set_aside, self._block_of, self._hash_of = OrderedDict(), OrderedDict(), {}, {}
+        for hashed in hashes:
             self.on_cache_change(hashed, False)
-        self._blank += self._evictable
-        self._evictable, self._block_of, self._hash_of = OrderedDict(), {}, {}
 
     def _take(self) -> int:
         # Blank blocks come first, so that memory is touched only for KV in use or cached.
         if self._blank:
-            return self._blank.pop()
-        if self._touched < self.total:
-            self._touched += 1
-            return self._touched - 1
-        block, _ = self._evictable.popitem(last=False)
-        del self._block_of[hashed := self._hash_of.pop(block)]
-        self.on_cache_change(hashed, False)
+            block = self._blank.pop()
+        elif (block := len(self.generations)) < self.total:
+            self.generations.append(0)
+        else:
+            block, _ = (self._set_aside or self._evictable).popitem(last=False)
+            self.unpublish(block)
+        self.generations[block] += 1
         return block

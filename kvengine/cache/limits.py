@@ -13,7 +13,8 @@ class Limits:
     num_blocks: int
     max_sequences: int
     max_step_tokens: int
-    swap_blocks: int = 0
+    # By cache group, the blocks that host memory holds, and those that the disk does.
+    tier_blocks: tuple[tuple[int, int], ...] = ()
     # The bounded cache group, if the model has one: its pool, in blocks of a window or slots of state.
     bounded_blocks: int = 0
     window: int = 0  # 0 if that group holds state.

@@ -15,6 +15,7 @@ from kvrelay.settings import Settings
 STAGING_SLOTS, HOST_SLOT_BYTES, GPU_SLOT_BYTES = 8, 4 << 20, 32 << 20
 # Both have a part for sending and one for receiving. The host has a third, in shared memory.
 HOST_ARENA_BYTES, GPU_ARENA_BYTES = 3 * STAGING_SLOTS * HOST_SLOT_BYTES, 2 * STAGING_SLOTS * GPU_SLOT_BYTES
+DISK_BYTES_BESIDE_BLOCK = 56  # Its checksum, and its entry in the index.
 # Python, torch, the compiler, a step's activations and the arena.
 HOST_RUNTIME_BYTES = (600 << 20) + HOST_ARENA_BYTES
 # What torch's allocator does not see or has yet to allocate: the CUDA context, compiled
@@ -157,6 +158,18 @@ def step_limits(settings: Settings, gpu: GpuSpeed | None) -> tuple[int, int]:
     sequences = settings.max_num_seqs or sequences
     tokens = settings.max_num_batched_tokens or max(tokens, sequences)
     return min(sequences, tokens), tokens
+
+
+def tier_blocks(settings: Settings, needs: Needs, tp_size: int) -> tuple[tuple[int, int], ...]:
+    """See `Limits`. Two cache groups get half of each tier, so that a restart finds the same room."""
+    sizes = [size for size in (needs.block, needs.bounded_block) if size]
+    host = settings.swap_bytes // len(sizes)
+    disk = int(settings.kv_disk_space * (1 << 30)) * bool(settings.kv_disk_path) // (len(sizes) * tp_size)
+    if settings.kv_disk_path and min(host, disk - DISK_BYTES_BESIDE_BLOCK) < max(sizes):
+        raise StartupError(
+            f"--swap-space or --kv-disk-space is too small for a block of {max(sizes) / (1 << 20):.3g} MiB"
+        )
+    return tuple((host // size, disk // (size + DISK_BYTES_BESIDE_BLOCK)) for size in sizes)
 
 
 def context_limit(settings: Settings, max_positions: int, pool_tokens: int) -> int:

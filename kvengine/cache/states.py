@@ -37,16 +37,12 @@ class StateCache:
     def has_room(self) -> bool:
         return self.pool.free >= 2
 
-    def longest_hit(self, sequence: Sequence, most: int) -> int:
-        while most and self._checkpoint(sequence, most * self._size) is None:
-            most -= 1
-        return most
+    def blocks_to_resume(self, end: int) -> range:
+        return range(max(0, end - 1), end)
 
-    def admit(self, sequence: Sequence, start: int, kv_end: int) -> None:
-        source = self._checkpoint(sequence, start) if start else None
-        *_, slot = self.pool.allocate(1) if source is None else self.pool.allocate(2, [source])
+    def admit(self, sequence: Sequence, start: int, kv_end: int, cached: list[int]) -> None:
+        [slot], [source] = self.pool.allocate(1), cached or [NO_SLOT]
         wanted = sorted({kv_end, self._whole_blocks(sequence.prompt_length - self._margin)})
-        source = NO_SLOT if source is None else source
         self._states[sequence] = _State(StateSlots(slot, slot), start, source, wanted, start)
 
     def prepare(self, sequence: Sequence, chunk: Chunk) -> None:

@@ -39,20 +39,12 @@ class WindowCache:
         """A cancelled prompt may still hold two steps' chunks, and there is no room for a third's."""
         return not self._unreleased_prompts
 
-    def longest_hit(self, sequence: Sequence, most: int) -> int:
-        end, index = most, most
-        while index > self._first_block(end * self._size):
-            index -= 1
-            if self.pool.find(sequence.block_hash(index, self._size)) is None:
-                end = index
-        return end
+    def blocks_to_resume(self, end: int) -> range:
+        return range(self._first_block(end * self._size), end)
 
-    def admit(self, sequence: Sequence, start: int, kv_end: int) -> None:
+    def admit(self, sequence: Sequence, start: int, kv_end: int, cached: list[int]) -> None:
         first, end = self._first_block(start), start // self._size
-        cached = self.pool.cached_prefix(
-            sequence.block_hash(index, self._size) for index in range(first, end)
-        )
-        blocks = [0] * first + self.pool.allocate(end - first, cached)
+        blocks = [0] * first + cached
         self._tables[sequence] = _Table(blocks, first, end, (start, kv_end, sequence.prompt_length))
         self._places -= 1
 

@@ -155,4 +155,12 @@ class Device:
         return self._api.Stream(self.torch)
 
 
+def copy_bytes(target: Tensor, source: Tensor) -> None:
+    """On the current stream. On the host, torch would start an OpenMP team, which slows the step's own."""
+    if target.is_cpu and source.is_cpu:
+        target.numpy()[...] = source.numpy()
+    else:
+        target.copy_(source, non_blocking=True)
+
+
 CPU = Device("cpu")

@@ -22,6 +22,7 @@ from kvengine.sequence import (
     ENDED,
     HANDING_OFF,
     KEPT,
+    LOADING,
     PAUSED,
     PREEMPTED,
     RECEIVING,
@@ -39,7 +40,7 @@ from kvrelay.step_time import StepTimes
 @dataclass
 class Decision:
     plan: Plan = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)  # Some may be loading.
     given_up: list[Sequence] = field(default_factory=list)
     scored: int = 0  # Prompt tokens that need a row of logits.
 
@@ -84,12 +85,15 @@ class Scheduler:
         self, limits: Limits, prefill: Prefilling, decode: Decoding, speculator: Speculator | None = None
     ) -> None:
         self.limits, self._prefill, self._decode, self.speculator = limits, prefill, decode, speculator
-        self.cache, self.step_times = CacheManager(limits), StepTimes()
+        self.step_times = StepTimes()
+        self.cache = CacheManager(limits, self.step_times)
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}  # Oldest first.
-        self.held: dict[str, Sequence] = {}  # Receiving or paused: they have blocks, but take no steps.
+        self.held: dict[
+            str, Sequence
+        ] = {}  # Loading, receiving or paused: they have blocks, but take no steps.
         self.waiting_queues = {batch: PriorityQueue[Sequence]() for batch in (False, True)}
-        self.prompt_tokens_computed = self.prompt_tokens_cached = self.tokens_generated = self.preemptions = 0
+        self.prompt_tokens_computed = self.tokens_generated = self.preemptions = 0
         self._in_flight: deque[_Step] = deque()
         # Running totals, so that no step walks the queue.
         self._waiting_tokens, self._waiting_blocks = Counter[bool](), Counter[bool]()  # By `batch`.
@@ -137,9 +141,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.become(WAITING)
-        sequence.uncached = (
-            len(sequence) - len(self.cache.longest_hit(sequence).blocks) * self.limits.block_size
-        )
+        sequence.uncached = len(sequence) - self.cache.longest_hit(sequence).end * self.limits.block_size
         if sequence.order is None:  # A preempted one keeps its place.
             sequence.order = self._prefill.order_of(self, sequence)
         self.waiting[sequence.key] = sequence
@@ -147,12 +149,30 @@ class Scheduler:
         self._count_waiting(sequence, +1)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Runs a waiting sequence, if there is room."""
+        """Runs a waiting sequence, or begins to load its prefix, if there is room."""
+        if not self.has_place(sequence) or self.blocks_short(sequence) > 0:
+            return False
         if not self._allocate(sequence, self.cache.longest_hit(sequence)):
             return False
-        self._take_out(sequence.key).become(RUNNING)
-        self.running[sequence.key] = sequence
+        self._take_out(sequence.key)
+        if sequence in self.cache.loads:
+            sequence.become(LOADING)
+            self.held[sequence.key] = sequence
+            self._waiting_tokens[sequence.batch] += sequence.uncached
+        else:
+            sequence.become(RUNNING)
+            self.running[sequence.key] = sequence
         return True
+
+    def end_load(self, sequence: Sequence, *, has_failed: bool) -> None:
+        """After a failure it waits again, and finds the lost blocks gone from the cache."""
+        if has_failed:
+            self.add(self._take_out(sequence.key))
+            return
+        self.cache.finish_load(sequence)
+        self._waiting_tokens[sequence.batch] -= sequence.uncached
+        sequence.become(RUNNING)
+        sequence.scheduled, self.running[sequence.key] = sequence.computed, self.held.pop(sequence.key)
 
     def has_place(self, sequence: Sequence) -> bool:
         places = self.limits.max_sequences if sequence.isolation is SHARED else 1
@@ -160,7 +180,7 @@ class Scheduler:
 
     def blocks_short(self, sequence: Sequence, hit: Hit | None = None) -> int:
         """How many more blocks it would take to admit it."""
-        cached = (hit or self.cache.longest_hit(sequence)).blocks
+        cached = hit.blocks if hit else self.cache.cached_blocks(sequence)
         return self.cache.pool.cost(self._blocks_to_admit(sequence), cached) - self._admission_budget
 
     def reserve(self, sequence: Sequence) -> bool:
@@ -218,6 +238,8 @@ class Scheduler:
         self.cache.prepare(decision.plan, self.running)
         if decision.plan:
             self._in_flight.append(_Step(decision.plan))
+        if self.cache.tiers.is_on:
+            self.cache.tiers.save_ahead()
         return decision
 
     def apply(self, sampled: Sampled) -> list[tuple[Sequence, list[int]]]:
@@ -302,12 +324,13 @@ class Scheduler:
 
     def _preempt(self, decision: Decision) -> None:
         victim = self._decode.choose_victim(self.running.values())
-        is_swapped = victim.outgoing is KEPT and self._swap_out(victim)
         self._take_out(victim.key).become(PREEMPTED)
         self.preemptions += 1
         victim.scores.clear()
         # A peer must never read the next blocks of one that was on offer.
-        if victim.outgoing is not KEPT or (not is_swapped and self._decode.gives_up(victim)):
+        if victim.outgoing is not KEPT or (
+            self._decode.gives_up(victim) and not self.cache.would_load(victim)
+        ):
             decision.given_up.append(victim)
         else:
             self.add(victim)
@@ -318,13 +341,8 @@ class Scheduler:
             self.waiting_queues[sequence.batch].remove(key)
         else:
             self._release(sequence := self.running.pop(key) if key in self.running else self.held.pop(key))
+            self._waiting_tokens[sequence.batch] -= sequence.uncached * (sequence.status is LOADING)
         return sequence
-
-    def _swap_out(self, victim: Sequence) -> bool:
-        count = self.cache.blocks_to_swap(victim)
-        if pays := self.cache.swap.pays(count, self.step_times.cost.chunk(0, victim.computed)):
-            self.cache.swap_out(victim, count)
-        return pays
 
     @property
     def _runs_isolated(self) -> bool:
@@ -344,7 +362,6 @@ class Scheduler:
             return False
         self.cache.allocate(sequence, self._blocks_to_admit(sequence), hit)
         sequence.scheduled = sequence.computed
-        self.prompt_tokens_cached += len(hit.blocks) * self.limits.block_size
         return True
 
     def _release(self, sequence: Sequence) -> None:

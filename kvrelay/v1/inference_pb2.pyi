@@ -1167,6 +1167,13 @@ class WorkerStatus(_message.Message):
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_RECEIVED_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_HOST_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_DISK_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_PEER_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    DISK_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    DISK_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     UTILIZATION_FIELD_NUMBER: _builtins.int
@@ -1203,7 +1210,7 @@ class WorkerStatus(_message.Message):
     kv_bytes_received: _builtins.int
     preemptions: _builtins.int
     kv_blocks_swapped_out: _builtins.int
-    """Copied to host memory in preemptions, and back."""
+    """Copied to host memory, and back from there or from disk."""
     kv_blocks_swapped_in: _builtins.int
     tokens_guessed: _builtins.int
     """Speculative tokens that steps checked, and those that were right."""
@@ -1219,8 +1226,17 @@ class WorkerStatus(_message.Message):
     tensor_parallel_size: _builtins.int
     """Its number of ranks. `pid`, `address` and `device` are those of the first."""
     prompt_tokens_cached: _builtins.int
-    """Prompt tokens whose KV came from the prefix cache, and from another worker."""
+    """Prompt tokens whose KV was cached on the device, and those whose KV came in a hand-off or migration."""
     prompt_tokens_received: _builtins.int
+    prompt_tokens_from_host: _builtins.int
+    """Those whose KV was cached in host memory, on disk, and on another worker."""
+    prompt_tokens_from_disk: _builtins.int
+    prompt_tokens_from_peer: _builtins.int
+    host_blocks_cached: _builtins.int
+    """Not totals since the start: the blocks that host memory and the disk hold now, and have room for."""
+    host_blocks_total: _builtins.int
+    disk_blocks_cached: _builtins.int
+    disk_blocks_total: _builtins.int
     steps: _builtins.int
     busy_seconds: _builtins.float
     utilization: _builtins.float
@@ -1262,6 +1278,13 @@ class WorkerStatus(_message.Message):
         tensor_parallel_size: _builtins.int = ...,
         prompt_tokens_cached: _builtins.int = ...,
         prompt_tokens_received: _builtins.int = ...,
+        prompt_tokens_from_host: _builtins.int = ...,
+        prompt_tokens_from_disk: _builtins.int = ...,
+        prompt_tokens_from_peer: _builtins.int = ...,
+        host_blocks_cached: _builtins.int = ...,
+        host_blocks_total: _builtins.int = ...,
+        disk_blocks_cached: _builtins.int = ...,
+        disk_blocks_total: _builtins.int = ...,
         steps: _builtins.int = ...,
         busy_seconds: _builtins.float = ...,
         utilization: _builtins.float = ...,
@@ -1270,7 +1293,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "bounded_blocks_total", b"bounded_blocks_total", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "drafts_verified", b"drafts_verified", "guesses_accepted", b"guesses_accepted", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tensor_parallel_size", b"tensor_parallel_size", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_size", b"batch_size", "bounded_blocks_total", b"bounded_blocks_total", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "current_role", b"current_role", "device", b"device", "disk_blocks_cached", b"disk_blocks_cached", "disk_blocks_total", b"disk_blocks_total", "drafts_verified", b"drafts_verified", "guesses_accepted", b"guesses_accepted", "host_blocks_cached", b"host_blocks_cached", "host_blocks_total", b"host_blocks_total", "id", b"id", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_id", b"kv_id", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "numerics_id", b"numerics_id", "pid", b"pid", "preemptions", b"preemptions", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "role", b"role", "running", b"running", "state", b"state", "steps", b"steps", "tensor_parallel_size", b"tensor_parallel_size", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

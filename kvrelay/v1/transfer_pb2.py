@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"\xa3\x04\n\x0bLinkRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.OpenH\x00\x12,\n\x04pull\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.PullH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x03H\x00\x12,\n\x04\x66ree\x18\x04 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.FreeH\x00\x12.\n\x05place\x18\x05 \x01(\x0b\x32\x1d.kvrelay.v1.LinkRequest.PlaceH\x00\x1a\x62\n\x05Place\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0e\n\x06on_gpu\x18\x04 \x01(\x08\x12\x11\n\tgpu_index\x18\x05 \x01(\x05\x1a\x15\n\x04\x46ree\x12\r\n\x05slots\x18\x01 \x03(\x05\x1a\x37\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\x12\x0f\n\x07machine\x18\x03 \x01(\t\x1a\x8b\x01\n\x04Pull\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05kv_id\x18\x03 \x01(\t\x12 \n\x06tokens\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\"\n\x08kv_heads\x18\x05 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x13\n\x0b\x63\x61\x63he_group\x18\x06 \x01(\x05\x42\x06\n\x04kind\"\xf5\x04\n\x0cLinkResponse\x12/\n\x05offer\x18\x01 \x01(\x0b\x32\x1e.kvrelay.v1.LinkResponse.OfferH\x00\x12/\n\x05piece\x18\x02 \x01(\x0b\x32\x1e.kvrelay.v1.LinkResponse.PieceH\x00\x12+\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1c.kvrelay.v1.LinkResponse.EndH\x00\x12\x33\n\x07written\x18\x05 \x01(\x0b\x32 .kvrelay.v1.LinkResponse.WrittenH\x00\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x1a\x94\x01\n\x05Offer\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\x12\n\nslot_bytes\x18\x02 \x01(\x03\x12\x13\n\x0bshared_file\x18\x03 \x01(\t\x12+\n\x0b\x63uda_memory\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.CudaMemory\x12\x12\n\nstore_host\x18\x05 \x01(\t\x12\x12\n\nstore_port\x18\x06 \x01(\x05\x1a\xb1\x01\n\x05Piece\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\"\n\x08kv_heads\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12 \n\x06tokens\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x0c\n\x04slot\x18\x05 \x01(\x05\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x1a\t\n\x07Written\x1a\x35\n\x03\x45nd\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x11\n\twithdrawn\x18\x03 \x01(\x08\x42\x06\n\x04kind\"\x8a\x01\n\nCudaMemory\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0c\x63ounter_file\x18\x03 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x04 \x01(\x03\x12\x14\n\x0c\x65vent_handle\x18\x05 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\"\"\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x32P\n\x0fTransferService\x12=\n\x04Link\x12\x17.kvrelay.v1.LinkRequest\x1a\x18.kvrelay.v1.LinkResponse(\x01\x30\x01\x42\x42\n\rio.kvrelay.v1B\rTransferProtoP\x01Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"\xb9\x04\n\x0bLinkRequest\x12,\n\x04open\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.OpenH\x00\x12,\n\x04pull\x18\x02 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.PullH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x03H\x00\x12,\n\x04\x66ree\x18\x04 \x01(\x0b\x32\x1c.kvrelay.v1.LinkRequest.FreeH\x00\x12.\n\x05place\x18\x05 \x01(\x0b\x32\x1d.kvrelay.v1.LinkRequest.PlaceH\x00\x1a\x62\n\x05Place\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x16\n\x0e\x61gent_metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0e\n\x06on_gpu\x18\x04 \x01(\x08\x12\x11\n\tgpu_index\x18\x05 \x01(\x05\x1a\x15\n\x04\x46ree\x12\r\n\x05slots\x18\x01 \x03(\x05\x1a\x37\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\x12\x0f\n\x07machine\x18\x03 \x01(\t\x1a\xa1\x01\n\x04Pull\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05kv_id\x18\x03 \x01(\t\x12 \n\x06tokens\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\"\n\x08kv_heads\x18\x05 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x13\n\x0b\x63\x61\x63he_group\x18\x06 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x07 \x03(\x0c\x42\x06\n\x04kind\"\xf5\x04\n\x0cLinkResponse\x12/\n\x05offer\x18\x01 \x01(\x0b\x32\x1e.kvrelay.v1.LinkResponse.OfferH\x00\x12/\n\x05piece\x18\x02 \x01(\x0b\x32\x1e.kvrelay.v1.LinkResponse.PieceH\x00\x12+\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1c.kvrelay.v1.LinkResponse.EndH\x00\x12\x33\n\x07written\x18\x05 \x01(\x0b\x32 .kvrelay.v1.LinkResponse.WrittenH\x00\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x1a\x94\x01\n\x05Offer\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\x12\n\nslot_bytes\x18\x02 \x01(\x03\x12\x13\n\x0bshared_file\x18\x03 \x01(\t\x12+\n\x0b\x63uda_memory\x18\x04 \x01(\x0b\x32\x16.kvrelay.v1.CudaMemory\x12\x12\n\nstore_host\x18\x05 \x01(\t\x12\x12\n\nstore_port\x18\x06 \x01(\x05\x1a\xb1\x01\n\x05Piece\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12 \n\x06layers\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\"\n\x08kv_heads\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12 \n\x06tokens\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.Span\x12\x0c\n\x04slot\x18\x05 \x01(\x05\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x1a\t\n\x07Written\x1a\x35\n\x03\x45nd\x12\x0c\n\x04move\x18\x01 \x01(\x03\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x11\n\twithdrawn\x18\x03 \x01(\x08\x42\x06\n\x04kind\"\x8a\x01\n\nCudaMemory\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x03\x12\x14\n\x0c\x63ounter_file\x18\x03 \x01(\x0c\x12\x16\n\x0e\x63ounter_offset\x18\x04 \x01(\x03\x12\x14\n\x0c\x65vent_handle\x18\x05 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\"\"\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x32P\n\x0fTransferService\x12=\n\x04Link\x12\x17.kvrelay.v1.LinkRequest\x1a\x18.kvrelay.v1.LinkResponse(\x01\x30\x01\x42\x42\n\rio.kvrelay.v1B\rTransferProtoP\x01Z kvrelay/gen/kvrelay/v1;kvrelayv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\rio.kvrelay.v1B\rTransferProtoP\001Z kvrelay/gen/kvrelay/v1;kvrelayv1'
   _globals['_LINKREQUEST']._serialized_start=42
-  _globals['_LINKREQUEST']._serialized_end=589
+  _globals['_LINKREQUEST']._serialized_end=611
   _globals['_LINKREQUEST_PLACE']._serialized_start=261
   _globals['_LINKREQUEST_PLACE']._serialized_end=359
   _globals['_LINKREQUEST_FREE']._serialized_start=361
@@ -41,21 +41,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LINKREQUEST_OPEN']._serialized_start=384
   _globals['_LINKREQUEST_OPEN']._serialized_end=439
   _globals['_LINKREQUEST_PULL']._serialized_start=442
-  _globals['_LINKREQUEST_PULL']._serialized_end=581
-  _globals['_LINKRESPONSE']._serialized_start=592
-  _globals['_LINKRESPONSE']._serialized_end=1221
-  _globals['_LINKRESPONSE_OFFER']._serialized_start=819
-  _globals['_LINKRESPONSE_OFFER']._serialized_end=967
-  _globals['_LINKRESPONSE_PIECE']._serialized_start=970
-  _globals['_LINKRESPONSE_PIECE']._serialized_end=1147
-  _globals['_LINKRESPONSE_WRITTEN']._serialized_start=1149
-  _globals['_LINKRESPONSE_WRITTEN']._serialized_end=1158
-  _globals['_LINKRESPONSE_END']._serialized_start=1160
-  _globals['_LINKRESPONSE_END']._serialized_end=1213
-  _globals['_CUDAMEMORY']._serialized_start=1224
-  _globals['_CUDAMEMORY']._serialized_end=1362
-  _globals['_SPAN']._serialized_start=1364
-  _globals['_SPAN']._serialized_end=1398
-  _globals['_TRANSFERSERVICE']._serialized_start=1400
-  _globals['_TRANSFERSERVICE']._serialized_end=1480
+  _globals['_LINKREQUEST_PULL']._serialized_end=603
+  _globals['_LINKRESPONSE']._serialized_start=614
+  _globals['_LINKRESPONSE']._serialized_end=1243
+  _globals['_LINKRESPONSE_OFFER']._serialized_start=841
+  _globals['_LINKRESPONSE_OFFER']._serialized_end=989
+  _globals['_LINKRESPONSE_PIECE']._serialized_start=992
+  _globals['_LINKRESPONSE_PIECE']._serialized_end=1169
+  _globals['_LINKRESPONSE_WRITTEN']._serialized_start=1171
+  _globals['_LINKRESPONSE_WRITTEN']._serialized_end=1180
+  _globals['_LINKRESPONSE_END']._serialized_start=1182
+  _globals['_LINKRESPONSE_END']._serialized_end=1235
+  _globals['_CUDAMEMORY']._serialized_start=1246
+  _globals['_CUDAMEMORY']._serialized_end=1384
+  _globals['_SPAN']._serialized_start=1386
+  _globals['_SPAN']._serialized_end=1420
+  _globals['_TRANSFERSERVICE']._serialized_start=1422
+  _globals['_TRANSFERSERVICE']._serialized_end=1502
 # @@protoc_insertion_point(module_scope)

@@ -114,6 +114,7 @@ class LinkRequest(_message.Message):
         TOKENS_FIELD_NUMBER: _builtins.int
         KV_HEADS_FIELD_NUMBER: _builtins.int
         CACHE_GROUP_FIELD_NUMBER: _builtins.int
+        BLOCK_HASHES_FIELD_NUMBER: _builtins.int
         move: _builtins.int
         key: _builtins.str
         """The sequence's key on the source."""
@@ -126,6 +127,10 @@ class LinkRequest(_message.Message):
         def kv_heads(self) -> Global___Span:
             """By their numbers in the whole model, here and in pieces. If unset, all that this rank has."""
 
+        @_builtins.property
+        def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+            """In place of a key: asks for cached blocks, from whichever tier has them. One for each block of `tokens`."""
+
         def __init__(
             self,
             *,
@@ -135,10 +140,11 @@ class LinkRequest(_message.Message):
             tokens: Global___Span | None = ...,
             kv_heads: Global___Span | None = ...,
             cache_group: _builtins.int = ...,
+            block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["kv_heads", b"kv_heads", "tokens", b"tokens"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_group", b"cache_group", "key", b"key", "kv_heads", b"kv_heads", "kv_id", b"kv_id", "move", b"move", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_group", b"cache_group", "key", b"key", "kv_heads", b"kv_heads", "kv_id", b"kv_id", "move", b"move", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

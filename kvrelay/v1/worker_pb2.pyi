@@ -71,19 +71,23 @@ class Pace(_message.Message):
 
     NEWS_SECONDS_FIELD_NUMBER: _builtins.int
     ROOM_SECONDS_FIELD_NUMBER: _builtins.int
+    TAKES_HOT_PREFIXES_FIELD_NUMBER: _builtins.int
     news_seconds: _builtins.float
     """If anything has changed."""
     room_seconds: _builtins.float
     """If the worker has gained room. Less than news_seconds while the router has jobs that find no place."""
+    takes_hot_prefixes: _builtins.bool
+    """The router answers Event.HotPrefixes."""
     def __init__(
         self,
         *,
         news_seconds: _builtins.float = ...,
         room_seconds: _builtins.float = ...,
+        takes_hot_prefixes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["news_seconds", b"news_seconds", "room_seconds", b"room_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["news_seconds", b"news_seconds", "room_seconds", b"room_seconds", "takes_hot_prefixes", b"takes_hot_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -143,19 +147,33 @@ class CacheNews(_message.Message):
 
     STORED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    IN_HOST_FIELD_NUMBER: _builtins.int
+    ON_DISK_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """On the device."""
+
     @_builtins.property
-    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From every tier."""
+
+    @_builtins.property
+    def in_host(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Stored there, and in no faster tier."""
+
+    @_builtins.property
+    def on_disk(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         stored: _abc.Iterable[_builtins.int] | None = ...,
         evicted: _abc.Iterable[_builtins.int] | None = ...,
+        in_host: _abc.Iterable[_builtins.int] | None = ...,
+        on_disk: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "in_host", b"in_host", "on_disk", b"on_disk", "stored", b"stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,22 +192,28 @@ class Command(_message.Message):
         SEQUENCE_FIELD_NUMBER: _builtins.int
         HAND_OFF_FIELD_NUMBER: _builtins.int
         ALONE_FIELD_NUMBER: _builtins.int
+        PEER_PREFIX_FIELD_NUMBER: _builtins.int
         hand_off: _builtins.bool
         """Stop after one token, and keep the KV for another worker to pull, until Release."""
         alone: _builtins.bool
         """Admit it only when nothing else runs, admit nothing beside it, and start it only on Resume."""
         @_builtins.property
         def sequence(self) -> Global___SequenceSpec: ...
+        @_builtins.property
+        def peer_prefix(self) -> Global___PeerPrefix:
+            """If the worker has less of the prompt, it fetches the rest from there, or computes it if that fails."""
+
         def __init__(
             self,
             *,
             sequence: Global___SequenceSpec | None = ...,
             hand_off: _builtins.bool = ...,
             alone: _builtins.bool = ...,
+            peer_prefix: Global___PeerPrefix | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["peer_prefix", b"peer_prefix", "sequence", b"sequence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "hand_off", b"hand_off", "sequence", b"sequence"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "hand_off", b"hand_off", "peer_prefix", b"peer_prefix", "sequence", b"sequence"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,6 +344,30 @@ class Command(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Prefetch(_message.Message):
+        """Fetch a prefix into the cache, if there is room. The answer is Dropped, however that ends."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PEER_PREFIX_FIELD_NUMBER: _builtins.int
+        PREFIX_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def peer_prefix(self) -> Global___PeerPrefix: ...
+        @_builtins.property
+        def prefix(self) -> Global___Prefix: ...
+        def __init__(
+            self,
+            *,
+            peer_prefix: Global___PeerPrefix | None = ...,
+            prefix: Global___Prefix | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["peer_prefix", b"peer_prefix", "prefix", b"prefix"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["peer_prefix", b"peer_prefix", "prefix", b"prefix"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KEY_FIELD_NUMBER: _builtins.int
     SUBMIT_FIELD_NUMBER: _builtins.int
     RECEIVE_FIELD_NUMBER: _builtins.int
@@ -329,6 +377,7 @@ class Command(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     RESET_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    PREFETCH_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Names one assignment: a request's id and an epoch. Never used twice."""
     @_builtins.property
@@ -347,6 +396,8 @@ class Command(_message.Message):
     def drain(self) -> Global___Command.Drain: ...
     @_builtins.property
     def reset_prefix_cache(self) -> Global___Command.ResetPrefixCache: ...
+    @_builtins.property
+    def prefetch(self) -> Global___Command.Prefetch: ...
     def __init__(
         self,
         *,
@@ -359,16 +410,64 @@ class Command(_message.Message):
         pause: Global___Command.Pause | None = ...,
         drain: Global___Command.Drain | None = ...,
         reset_prefix_cache: Global___Command.ResetPrefixCache | None = ...,
+        prefetch: Global___Command.Prefetch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "kind", b"kind", "offer", b"offer", "pause", b"pause", "receive", b"receive", "release", b"release", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "kind", b"kind", "offer", b"offer", "pause", b"pause", "prefetch", b"prefetch", "receive", b"receive", "release", b"release", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "key", b"key", "kind", b"kind", "offer", b"offer", "pause", b"pause", "receive", b"receive", "release", b"release", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "key", b"key", "kind", b"kind", "offer", b"offer", "pause", b"pause", "prefetch", b"prefetch", "receive", b"receive", "release", b"release", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "submit", b"submit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "receive", "resume", "release", "offer", "pause", "drain", "reset_prefix_cache"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["submit", "receive", "resume", "release", "offer", "pause", "drain", "reset_prefix_cache", "prefetch"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class PeerPrefix(_message.Message):
+    """Another worker has cached this many blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    blocks: _builtins.int
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of its ranks."""
+
+    def __init__(
+        self,
+        *,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "blocks", b"blocks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeerPrefix: _TypeAlias = PeerPrefix  # noqa: Y015
+
+@_typing.final
+class Prefix(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefix: _TypeAlias = Prefix  # noqa: Y015
 
 @_typing.final
 class SequenceSpec(_message.Message):
@@ -637,15 +736,19 @@ class Event(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        FETCH_SECONDS_PER_TOKEN_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
+        fetch_seconds_per_token: _builtins.float
+        """If it fetched a prefix from a peer, or tried to."""
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
+            fetch_seconds_per_token: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fetch_seconds_per_token", b"fetch_seconds_per_token"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -744,6 +847,28 @@ class Event(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class HotPrefixes(_message.Message):
+        """A draining worker stays, for others to prefetch these, until this event's key is released."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PREFIXES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def prefixes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prefix]:
+            """The hottest first."""
+
+        def __init__(
+            self,
+            *,
+            prefixes: _abc.Iterable[Global___Prefix] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["prefixes", b"prefixes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KEY_FIELD_NUMBER: _builtins.int
     ACCEPTED_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
@@ -751,6 +876,7 @@ class Event(_message.Message):
     ARRIVED_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     REJECTED_FIELD_NUMBER: _builtins.int
+    HOT_PREFIXES_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     @_builtins.property
     def accepted(self) -> Global___Event.Accepted: ...
@@ -764,6 +890,8 @@ class Event(_message.Message):
     def dropped(self) -> Global___Event.Dropped: ...
     @_builtins.property
     def rejected(self) -> Global___Event.Rejected: ...
+    @_builtins.property
+    def hot_prefixes(self) -> Global___Event.HotPrefixes: ...
     def __init__(
         self,
         *,
@@ -774,12 +902,13 @@ class Event(_message.Message):
         arrived: Global___Event.Arrived | None = ...,
         dropped: Global___Event.Dropped | None = ...,
         rejected: Global___Event.Rejected | None = ...,
+        hot_prefixes: Global___Event.HotPrefixes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "admitted", b"admitted", "arrived", b"arrived", "dropped", b"dropped", "kind", b"kind", "rejected", b"rejected", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "admitted", b"admitted", "arrived", b"arrived", "dropped", b"dropped", "hot_prefixes", b"hot_prefixes", "kind", b"kind", "rejected", b"rejected", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "admitted", b"admitted", "arrived", b"arrived", "dropped", b"dropped", "key", b"key", "kind", b"kind", "rejected", b"rejected", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "admitted", b"admitted", "arrived", b"arrived", "dropped", b"dropped", "hot_prefixes", b"hot_prefixes", "key", b"key", "kind", b"kind", "rejected", b"rejected", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "admitted", "tokens", "arrived", "dropped", "rejected"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "admitted", "tokens", "arrived", "dropped", "rejected", "hot_prefixes"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -830,6 +959,9 @@ class WorkerInfo(_message.Message):
     RANK_ADDRESSES_FIELD_NUMBER: _builtins.int
     TOKENIZER_ID_FIELD_NUMBER: _builtins.int
     SAMPLING_REVISION_FIELD_NUMBER: _builtins.int
+    SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    DISK_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -855,6 +987,11 @@ class WorkerInfo(_message.Message):
     """A digest of its tokenizer's vocabulary. Empty if it has none."""
     sampling_revision: Global___SamplingRevision.ValueType
     """The newest that it knows."""
+    shares_prefixes: _builtins.bool
+    """It fetches cached prefixes from peers, and sends them its own."""
+    host_blocks_total: _builtins.int
+    """Of the first cache group."""
+    disk_blocks_total: _builtins.int
     @_builtins.property
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
@@ -887,10 +1024,13 @@ class WorkerInfo(_message.Message):
         rank_addresses: _abc.Iterable[_builtins.str] | None = ...,
         tokenizer_id: _builtins.str = ...,
         sampling_revision: Global___SamplingRevision.ValueType = ...,
+        shares_prefixes: _builtins.bool = ...,
+        host_blocks_total: _builtins.int = ...,
+        disk_blocks_total: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "disk_blocks_total", b"disk_blocks_total", "host_blocks_total", b"host_blocks_total", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "shares_prefixes", b"shares_prefixes", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -938,6 +1078,13 @@ class WorkerLoad(_message.Message):
     TOKENS_GUESSED_FIELD_NUMBER: _builtins.int
     GUESSES_ACCEPTED_FIELD_NUMBER: _builtins.int
     DRAFTS_VERIFIED_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_HOST_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_DISK_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FROM_PEER_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    DISK_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    HOST_BLOCK_SECONDS_FIELD_NUMBER: _builtins.int
+    DISK_BLOCK_SECONDS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
@@ -980,6 +1127,14 @@ class WorkerLoad(_message.Message):
     tokens_guessed: _builtins.int
     guesses_accepted: _builtins.int
     drafts_verified: _builtins.int
+    prompt_tokens_from_host: _builtins.int
+    prompt_tokens_from_disk: _builtins.int
+    prompt_tokens_from_peer: _builtins.int
+    host_blocks_cached: _builtins.int
+    disk_blocks_cached: _builtins.int
+    host_block_seconds: _builtins.float
+    """The time that one block takes to load from each."""
+    disk_block_seconds: _builtins.float
     @_builtins.property
     def step_cost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The fields of kvrelay.step_time.StepCost, in order."""
@@ -1023,10 +1178,17 @@ class WorkerLoad(_message.Message):
         tokens_guessed: _builtins.int = ...,
         guesses_accepted: _builtins.int = ...,
         drafts_verified: _builtins.int = ...,
+        prompt_tokens_from_host: _builtins.int = ...,
+        prompt_tokens_from_disk: _builtins.int = ...,
+        prompt_tokens_from_peer: _builtins.int = ...,
+        host_blocks_cached: _builtins.int = ...,
+        disk_blocks_cached: _builtins.int = ...,
+        host_block_seconds: _builtins.float = ...,
+        disk_block_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "disk_block_seconds", b"disk_block_seconds", "disk_blocks_cached", b"disk_blocks_cached", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "host_block_seconds", b"host_block_seconds", "host_blocks_cached", b"host_blocks_cached", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from kvengine.cache.limits import Limits
-from kvengine.cache.swap import Copy
 from kvengine.plan import NO_SLOT, Chunk, Draw, Plan, Sampled, draws_for, settle, tokens_by_key
 from kvengine.sampling.params import Sampling
 
@@ -75,16 +74,7 @@ class FakeDevice(FakePool):
         self._window, self.pools = limits.window, list[FakePool]([self])  # By cache group.
         if limits.bounded_blocks:
             self.pools.append((FakePool if limits.window else FakeStates)(limits.block_size))
-        self._host: dict[int, list[Kv]] = {}
         self._last_tokens: dict[str, list[int]] = {}
-
-    def swap(self, copies: Iterable[Copy]) -> None:
-        positions = range(self._block_size)
-        for block, slot, is_out in copies:
-            if is_out:
-                self._host[slot] = self.read([block], positions)
-            else:
-                self.write([block], positions, self._host[slot])
 
     def settled(self, plan: Plan) -> Plan:
         return settle(plan, self._last_tokens)

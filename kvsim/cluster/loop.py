@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
@@ -11,7 +12,8 @@ from kvtransfer.transfer import TransferError
 
 
 class VirtualLoop:
-    def __init__(self) -> None:
+    def __init__(self, time: Callable[[], float]) -> None:
+        self.time = time
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._ready = deque[tuple[Action, tuple[Any, ...]]]()
         self._as_asyncios: Any = self

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvengine.cache.tiers import Copy
 from kvengine.plan import Plan
 from kvtransfer.transfer import Want
 
@@ -13,6 +14,7 @@ class Timing:
     link: Callable[[str, str], float]  # For a message from one address to another.
     piece: Callable[[str, str, Want, int], float]  # For this many tokens of a pull, likewise.
     report: Callable[[], float]  # From a change to its report. Changes in between share the report.
+    copy: Callable[[str, Copy], float]  # Between the tiers of the worker at this address.
     tick: float = 0.1
     reconnect: float = 0.1
     ping_timeout: float = 0.2

@@ -71,7 +71,8 @@ class FakeTransport:
             async for region, _, fill in loads:
                 data: Any = _Staged()
                 await fill(data)
-                node.hooks.piece_read.fire(want.key, region.tokens, data[:])
+                if not want.hashes:  # A cached block is checked when a step reads it.
+                    node.hooks.piece_read.fire(want.key, region.tokens, data[:])
                 for _ in range(self.copies[end]):
                     end.send(Piece(region, data))
                 self.copies[end], sent = 1, asyncio.Event()

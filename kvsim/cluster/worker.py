@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -16,10 +16,12 @@ from kvsim.cluster.clock import Action
 from kvsim.cluster.fake_device import VOCABULARY, FakeDevice, HollowDevice
 from kvsim.cluster.loop import VirtualLoop
 from kvsim.cluster.network import End, Network, Node
+from kvsim.cluster.tiers import FakeDisk, FakeTiers
 from kvsim.cluster.transport import GEOMETRY, PULL, FakeStore, FakeTransport
 from kvtransfer.shard import KvShard
 from kvworker.changes import Changes
 from kvworker.state import WorkerState
+from kvworker.tiers.copies import Copies
 from kvworker.transfers import Transfers
 
 
@@ -32,10 +34,11 @@ class WorkerSpec:
     piece_tokens: int
     numerics_id: str = "plain"
     checks_kv: bool = True
-    seconds_per_swap: float = 0
+    disk: FakeDisk = field(default_factory=dict, compare=False)
 
     def info(self) -> pb.WorkerInfo:
         limits = self.limits
+        (host, disk), *_ = limits.tier_blocks or [(0, 0)]
         return pb.WorkerInfo(
             id=self.address,
             role=self.role,
@@ -50,6 +53,9 @@ class WorkerSpec:
             blocks_to_resume=limits.blocks_to_resume,
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.max_step_tokens,
+            shares_prefixes=True,
+            host_blocks_total=host,
+            disk_blocks_total=disk,
         )
 
 
@@ -66,9 +72,16 @@ class Worker(Node, Changes):
         self.state = self.state_kind(
             spec.role, spec.limits, [GEOMETRY] * len(shards), self._info.kv_id, speculator
         )
-        self.state.scheduler.cache.swap.time_copies(1, spec.seconds_per_swap)
-        self.loop, self.transport = VirtualLoop(), FakeTransport(self, spec.piece_tokens)
-        self.transfers = Transfers(shards, self.state, self, self.transport, ())
+        self.tiers = FakeTiers(self, self.device, spec.limits, spec.disk)
+        for group in range(len(spec.limits.tier_blocks)):
+            on_disk = [(slot, hashed) for (own, slot), (hashed, _) in spec.disk.items() if own == group]
+            self.state.tiers.restore_disk(group, on_disk)
+        self.loop, self.transport = (
+            VirtualLoop(lambda: self.clock.now),
+            FakeTransport(self, spec.piece_tokens),
+        )
+        self.transfers = Transfers(shards, self.tiers, self.state, self, self.transport, ())
+        self._copies = Copies(self.tiers, self.state, self, ())
         self.in_flight: deque[tuple[Plan, float, float]] = deque()  # With its end and its length.
         self._is_report_due, self._turn_at = False, math.inf
 
@@ -121,7 +134,7 @@ class Worker(Node, Changes):
         in_flight = self.in_flight
         while len(in_flight) < 1 + self.spec.overlaps:
             plan = self.state.plan_step()
-            self.device.swap(self.state.scheduler.cache.swap.take_copies())
+            self._start_copies()
             if not plan:
                 break
             start = max(self.clock.now, in_flight[-1][1]) if in_flight else self.clock.now
@@ -130,6 +143,11 @@ class Worker(Node, Changes):
             self.hooks.step_began.fire(self, plan)
         if in_flight:
             self.after(max(0, in_flight[0][1] - self.clock.now), self._finish_step)
+
+    def _start_copies(self) -> None:
+        self._copies.start_new()
+        for pull in self.state.take_pulls():
+            self.transfers.start(pull)
 
     def _finish_step(self) -> None:
         # A step touches its blocks at the last moment, when an early release would do most harm.

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, product
 
 from kvengine.plan import Chunk, Plan
 from kvengine.sequence import SHARED
-from kvrelay.blocks import in_bounded_group, short_hash
+from kvrelay.blocks import DISK, HOST, TIERS, in_bounded_group, short_hash
 from kvrelay.errors import AbortedError, UnavailableError
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.cluster.clients import CANCELLED, FINISHED, Clients, Completion, Ending
@@ -45,7 +45,7 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
         yield from _remaining(
             router,
             jobs=dispatcher.jobs or dispatcher.waiting,
-            assignments=dispatcher._assignments,
+            assignments=dispatcher._assignments or dispatcher._hand_ons.by_source,
             promises=any(view.promised or any(vars(view._promised).values()) for view in views),
             commands=any(view.outbox.commands for view in views),
             worker_load=any(
@@ -63,7 +63,18 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
             blocks=scheduler.cache.pool.used or scheduler.spare_blocks != scheduler.cache.pool.total,
             windows_or_state=(bounded := scheduler.cache.bounded) and bounded.pool.used,
             a_backlog=scheduler.backlog_tokens or scheduler.is_isolating,
-            transfers=state.receiver.incoming or worker.loop.tasks,
+            transfers=state.receiver.incoming
+            or state.loader.incoming
+            or state.loader._peers
+            or worker.loop.tasks,
+            copies=state.tiers.copies or scheduler.cache.loads,
+            held_tiers=any(
+                one.pools[HOST].used
+                or one.pools[DISK].used != len(one.unwritable)
+                or one.saving
+                or one.writing
+                for one in state.tiers._groups
+            ),
             reports=state.reports._urgent or state.reports.next_turn_at < math.inf,
         )
 
@@ -71,10 +82,10 @@ def leftovers(world: World, clients: Clients) -> Iterator[str]:
 def _is_stale(view: WorkerView, worker: Node | None) -> bool:
     if not isinstance(worker, Worker):
         return True
-    cache = worker.state.scheduler.cache
-    cached = {*map(short_hash, cache.pool.cached_hashes)}
-    if cache.bounded:
-        cached.update(map(in_bounded_group, map(short_hash, cache.bounded.pool.cached_hashes)))
+    tiers, cached = worker.state.tiers, {}
+    for group, tier in product(range(len(worker.device.pools)), TIERS[::-1]):
+        names = map(short_hash, tiers.pools(group)[tier].cached_hashes)
+        cached.update(dict.fromkeys(map(in_bounded_group, names) if group else names, tier))
     return view.load != worker.state.load() or view.cached != cached
 
 
@@ -92,7 +103,7 @@ def _check_node(node: Node) -> None:
 def _check_blocks(worker: Worker) -> None:
     scheduler, pool = worker.state.scheduler, worker.state.scheduler.cache.pool
     of_steps = [block for step in scheduler._in_flight for one in step.to_release for block in one.blocks]
-    held = of_steps.copy()
+    held = of_steps + [block for one in scheduler.cache.unreleased for block in one.blocks]
     for sequence in chain(scheduler.running.values(), scheduler.held.values()):
         held += sequence.blocks
     holders = dict.fromkeys(held, 1)
@@ -100,7 +111,7 @@ def _check_blocks(worker: Worker) -> None:
         holders = dict(Counter(held))
     if holders != pool._holders:
         raise ViolationError("blocks conserved", f"{worker.address} counts {pool._holders}, not {holders}")
-    if pool.used + len(pool._blank) + len(pool._evictable) != pool._touched:
+    if pool.used + len(pool._blank) + len(pool._evictable) + len(pool._set_aside) != len(pool.generations):
         raise ViolationError("blocks conserved", f"{worker.address} has lost or doubled a free block")
     for plan, *_ in worker.in_flight:
         for chunk in plan:

@@ -40,7 +40,7 @@ class Faults:
     def _schedule(self) -> None:
         # Each seed has a few kinds, so that some seeds pile up the same fault.
         kinds = [self._crash, self._freeze, self._cut_router, self._cut_peers, self._lose_router]
-        kinds += [self._cancel, self._drain, self._drain, self._drain]
+        kinds += [self._cancel, self._break_disk, self._drain, self._drain, self._drain]
         kinds = self._rng.sample(kinds, self._rng.randint(1, 5))
         span = self._rng.choice([LAST_FAULT_AT / 3, LAST_FAULT_AT])
         for _ in range(self._rng.randint(0, 8)):
@@ -84,6 +84,12 @@ class Faults:
             worker.do(worker.drain)  # As on a signal.
         else:
             router.do(router.drain_worker, worker.address)
+
+    def _break_disk(self, worker: Worker, router: Router) -> None:
+        self.injected.fire("bad disk", worker.address)
+        disk, worker.tiers.fails_writes = worker.spec.disk, self._rng.random() < 0.5
+        for slot in self._rng.sample(sorted(disk), len(disk) // 3):
+            disk[slot] = disk[slot][0][::-1], []
 
     def _cancel(self, worker: Worker, router: Router) -> None:
         reply = self._rng.choice(self._clients.replies)

@@ -11,6 +11,7 @@ from kvrelay.blocks import blocks_for
 from kvrelay.settings import Placement
 from kvrelay.v1.worker_pb2 import Targets
 from kvsim.cluster.clients import Request
+from kvsim.cluster.fake_device import expected_tokens
 from kvsim.cluster.router import RouterSpec
 from kvsim.cluster.timing import Timing
 from kvsim.cluster.worker import WorkerSpec
@@ -44,6 +45,7 @@ def draw_scenario(rng: Random) -> Scenario:
     ]
     spread = rng.choice([0.02, 0.2, 0.5])
     requests = [_draw_request(rng, f"r{index}", spread) for index in range(rng.randint(3, 8))]
+    requests += [_next_turn(rng, one) for one in requests if rng.random() < 0.3]
     timing = _draw_timing(Random(rng.random()))
     if (window := rng.choice([None, None, 0, 0, 1, 3, 6])) is not None:
         workers = [_with_bounded_group(rng, worker, window) for worker in workers]
@@ -54,7 +56,14 @@ def _with_bounded_group(rng: Random, worker: WorkerSpec, window: int) -> WorkerS
     """Of windows, or with no `window` of state. Its pool has little to spare, or nothing."""
     limits = replace(worker.limits, window=window, checkpoint_tokens=rng.choice([2, 4, 8]))
     least = limits.max_sequences * limits.blocks_per_place + limits.blocks_for_prompts
-    return replace(worker, limits=replace(limits, bounded_blocks=least + rng.choice([0, 1, 3, 12])))
+    tiers = (*limits.tier_blocks, _draw_tiers(rng))
+    return replace(
+        worker, limits=replace(limits, bounded_blocks=least + rng.choice([0, 1, 3, 12]), tier_blocks=tiers)
+    )
+
+
+def _draw_tiers(rng: Random) -> tuple[int, int]:
+    return rng.choice([(0, 0), (4, 0), (30, 0), (2, 30), (6, 8), (30, 60)])
 
 
 def _draw_worker(rng: Random, role: str, index: int, usual_block_size: int) -> WorkerSpec:
@@ -65,7 +74,7 @@ def _draw_worker(rng: Random, role: str, index: int, usual_block_size: int) -> W
         num_blocks=blocks_for(_LONGEST_PROMPT + _LONGEST_REPLY, block_size) + rng.choice([0, 0, 2, 8]),
         max_sequences=rng.randint(1, 5),
         max_step_tokens=rng.randint(2, 10),
-        swap_blocks=rng.choice([0, 4, 30]),
+        tier_blocks=(_draw_tiers(rng),),
     )
     spec = WorkerSpec(
         f"{role}{index}",
@@ -97,6 +106,14 @@ def _draw_request(rng: Random, name: str, spread: float) -> Request:
     )
 
 
+def _next_turn(rng: Random, first: Request) -> Request:
+    """Its prompt has much of the first one's reply, which has probably been evicted by then."""
+    reply = expected_tokens(first.prompt, first.params)
+    prompt = (*first.prompt, *reply)[: _LONGEST_PROMPT + _LONGEST_REPLY - 4]
+    params, at = replace(first.params, max_tokens=rng.randint(1, 4)), first.arrives_at + rng.uniform(0.2, 1)
+    return replace(first, name=f"{first.name}b", arrives_at=at, prompt=prompt, params=params, n=1)
+
+
 def _draw_timing(rng: Random) -> Timing:
     """Each worker and each direction of a link has a pace of its own, so that any may outrun another."""
 
@@ -111,10 +128,11 @@ def _draw_timing(rng: Random) -> Timing:
     def jitter() -> float:
         return 8 if (draw := rng.random()) < 0.02 else 0.5 + draw
 
-    token_seconds = rng.choice([0.0002, 0.003])
+    token_seconds, block_seconds = rng.choice([0.0002, 0.003]), rng.choice([0.00005, 0.0005, 0.005])
     return Timing(
         step=lambda address, plan: step_seconds(address) * (0.7 + 0.1 * sum(map(len, plan))) * jitter(),
         link=lambda source, target: link_seconds(source, target) * jitter(),
         piece=lambda source, target, want, tokens: tokens * token_seconds * jitter(),
         report=lambda: 0.002 * jitter(),
+        copy=lambda address, copy: len(copy.sources) * block_seconds * jitter(),
     )

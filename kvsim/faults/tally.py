@@ -35,8 +35,8 @@ class Tally:
                 counts.update(node.dispatcher.totals)
             elif isinstance(node, Worker):
                 counts["preemptions"] += node.state.scheduler.preemptions
-                counts["blocks swapped in"] += node.state.scheduler.cache.swap.blocks_in
-                counts["cached tokens"] += node.state.scheduler.prompt_tokens_cached
+                for source, name in enumerate(("the device", "host memory", "disk", "a peer")):
+                    counts[f"tokens from {name}"] += node.state.scheduler.cache.tokens_reused[source]
                 counts["drafts accepted"] += node.state.load().guesses_accepted
                 counts["workers drained"] += node.state.is_drained
         return counts
@@ -46,10 +46,12 @@ class Tally:
             match event.WhichOneof("kind"):
                 case "accepted":
                     self._accepted.add(event.key)
+                case "hot_prefixes":
+                    self._counts["prefixes handed on"] += len(event.hot_prefixes.prefixes)
                 case "arrived":
                     self._counts["tails pulled" if event.key in self._arrived else "transfers"] += 1
                     self._arrived.add(event.key)
-                case "dropped" if event.key not in self._accepted:
+                case "dropped" if event.key not in self._accepted and " prefix " not in event.key:
                     self._counts["refusals"] += 1
                 case "dropped" if event.dropped.move_failed:
                     self._counts["failed transfers"] += 1

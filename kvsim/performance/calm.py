@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvengine.cache.limits import Limits
+from kvengine.cache.tiers import Copy
 from kvengine.plan import work_of
+from kvrelay.blocks import DISK
 from kvrelay.settings import Placement
 from kvrelay.step_time import Work
 from kvrelay.v1.worker_pb2 import Targets
@@ -26,6 +28,11 @@ class Machine(NamedTuple):
     limits: Limits
     step_seconds: Callable[[Work], float]  # What its device really takes. The worker must find that out.
     link: Link = Link()
+    # By cache group, the time to copy a block to or from host memory, and the disk.
+    block_seconds: Sequence[tuple[float, float]] = ()
+
+    def copy_seconds(self, copy: Copy) -> float:
+        return len(copy.sources) * self.block_seconds[copy.group][DISK in (copy.source, copy.target)]
 
 
 def calm_world(
@@ -45,9 +52,10 @@ def calm_world(
             link=lambda source, target: _MESSAGE_SECONDS,
             piece=lambda *piece: links.piece_seconds(world.clock.now, *piece),
             report=lambda: _MESSAGE_SECONDS,
+            copy=lambda address, copy: by_address[address].copy_seconds(copy),
         )
     )
-    for address, (role, limits, step_seconds, _) in by_address.items():
+    for address, (role, limits, step_seconds, *_) in by_address.items():
         spec = WorkerSpec(address, role, limits, False, limits.max_step_tokens, checks_kv=False)
         FastForwardWorker(world, spec, step_seconds, stride) if fast_forwards else Worker(world, spec)
     for worker in world.workers:  # As a real worker does at its start.

@@ -95,6 +95,9 @@ class FastForwardWorker(Worker):
         if (steps := uneventful_steps(self.state.scheduler)) < 2:
             super()._launch_steps()
             return
+        if self.state.tiers.is_on:
+            self.state.tiers.save_ahead()
+        self._start_copies()
         # Only the context changes, so each step is longer than the last by the same time.
         seconds = self._step_seconds(self._work())
         growth = self._step_seconds(self._work(ahead=1)) - seconds

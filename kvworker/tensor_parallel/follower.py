@@ -3,20 +3,23 @@
 import asyncio
 from collections.abc import Awaitable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from decode_worker.receiving import receive_kv
-from kvengine.cache.swap import Copy
+from kvengine.cache.tiers import Copy, Place
 from kvengine.engine import Engine
 from kvengine.plan import Plan
 from kvrelay.blocks import KvRegion
 from kvtransfer.shard import shards_of
 from kvtransfer.transfer import IncomingTransfer, Pull, TransferError, Want, WithdrawnError
 from kvtransfer.transport import Transport
-from kvworker.swapper import Swapper
 from kvworker.tensor_parallel.plan_packing import PackedPlan, PlanUnpacker
 from kvworker.tensor_parallel.rank_link import RankLink
+from kvworker.tiers.copies import Copied
+from kvworker.tiers.store import TierStore
 from prefill_worker.sending import send_kv
 
 
@@ -24,8 +27,8 @@ class Follower:
     def __init__(self, engine: Engine, transport: Transport, link: RankLink) -> None:
         self._runner, self._link, self._launcher = engine.runner, link, ThreadPoolExecutor(1, "step")
         self._shards, self._transport = shards_of(engine), transport
-        self._swapper, self._unpacker, self._drafter = Swapper(engine), PlanUnpacker(), engine.drafter
-        transport.offer(partial(send_kv, self._shards, self))
+        self._store, self._unpacker, self._drafter = TierStore(engine), PlanUnpacker(), engine.drafter
+        transport.offer(partial(send_kv, self._shards, self._store, self))
         self._fetches: dict[str, asyncio.Task[int]] = {}
         self.failure: Future[None] = Future()  # After one, its pool is no longer like the others'.
         link.handler = self
@@ -39,11 +42,15 @@ class Follower:
         plan = self._unpacker.unpack(packed)
         self._launcher.submit(self._drafter.runner.launch, plan).add_done_callback(self._check)
 
-    def swap(self, copies: list[Copy]) -> None:
-        try:
-            self._swapper.make(copies)
-        except Exception as error:
-            self._fail(error)
+    def open_disk(self, folder: Path) -> None:
+        with suppress(OSError):  # Each copy to the disk then fails, and says so.
+            self._store.open_disk(folder)
+
+    def erase_disk(self) -> None:
+        self._store.erase_disk()
+
+    def copy(self, copy: Copy) -> Awaitable[Copied]:
+        return self._store.copy(copy)
 
     def fetch(self, pull: Pull, blocks: list[int]) -> Awaitable[int]:
         task = self._fetches[pull.key] = asyncio.create_task(self._fetch(pull, blocks))
@@ -52,6 +59,9 @@ class Follower:
     def stop_fetching(self, key: str) -> None:
         if task := self._fetches.pop(key, None):
             task.cancel()
+
+    def places(self, want: Want, bytes_sent: int) -> Awaitable[list[Place]]:
+        return self._link.ask("places", want, bytes_sent)
 
     def stored(self, want: Want, beyond: int) -> Awaitable[tuple[int, list[int]]]:
         return self._link.ask("stored", want, beyond)

@@ -7,12 +7,14 @@ import math
 from collections.abc import Collection, Iterable
 
 from router.dispatch.jobs import Job
+from router.dispatch.reuse import Reuse, reuse_on
 from router.dispatch.workers import Route, WorkerView
 
 # Work outside a worker's role counts this much more, so the phases stay apart while that costs little.
 _OUT_OF_ROLE = 1.5
 # Computing a prompt delays others too, so a cache hit is worth several times the time that it saves.
 _WORK_WEIGHT = 6
+_LOAD_DISCOUNT = 2
 # Most replies end long before `max_tokens`.
 _LIKELY_TOKENS = 128
 # Prompts in a worker's steps can lengthen its gaps by up to this factor, or to the target.
@@ -26,8 +28,9 @@ _ROUNDING = 1 + 1e-9
 
 def choose_adaptively(job: Job, able: Collection[WorkerView]) -> Route | None:
     """None means that the job should wait in the router."""
-    if not (able := [worker for worker in able if not worker.is_full]):
+    if not (open_workers := [worker for worker in able if not worker.is_full]):
         return None
+    reuses, able = reuse_on(job, able, may_fetch=True), open_workers
     forecast = _Forecast(job)
     gaps = {worker: forecast.gap_on(worker) for worker in able}
     decode, destinations = job.demand(prompt=False), dict[str, list[WorkerView]]()
@@ -38,28 +41,27 @@ def choose_adaptively(job: Job, able: Collection[WorkerView]) -> Route | None:
     tokens = min(job.max_length - job.length - 1, _LIKELY_TOKENS)
     least_reply = tokens * min(gaps.values())
     best, route = (math.inf, 0), None
-    length, cached_on = job.length, job.cached_on(able)
-    works = {worker: worker.cost.chunk(cached, length - cached) for worker, cached in cached_on.items()}
+    works = {worker: forecast.work_on(worker, reuses[worker]) for worker in able}
     # The likeliest first, so that most can be ruled out by a bound.
     for worker in sorted(able, key=lambda worker: _WORK_WEIGHT * works[worker] + worker.decode_seconds):
-        work, cached = works[worker], cached_on[worker]
+        work, reuse = works[worker], reuses[worker]
         if _WORK_WEIGHT * work + worker.decode_seconds + least_reply > best[0] * _ROUNDING:
             break
-        first = forecast.first_token_on(worker, cached, work)
+        first = forecast.first_token_on(worker, reuse, work)
         if first == math.inf or first + least_reply > best[0]:
             continue
-        fits_both = worker.has_room(both := job.demand(cached=cached))
+        fits_both = worker.has_room(both := reuse.demand(job))
         if fits_both and (rank := (first + tokens * gaps[worker], worker.sequences)) < best:
-            best, route = rank, Route(worker, both)
+            best, route = rank, Route(worker, both, None, reuse.peer)
         # A prompt that fits in one step has nothing to gain from a transfer.
         if fits_both and work <= forecast.per_token_seconds:
             continue
         if target := next((one for one in destinations.get(worker.kv_id, ()) if one is not worker), None):
             later = forecast.transfer_seconds(worker, target) + tokens * gaps[target]
             if (rank := (first + later, worker.sequences)) < best and worker.has_room(
-                prefill := job.demand(reply=False, cached=cached)
+                prefill := reuse.demand(job, reply=False)
             ):
-                best, route = rank, Route(worker, prefill, (target, decode))
+                best, route = rank, Route(worker, prefill, (target, decode), reuse.peer)
     return route
 
 
@@ -94,15 +96,19 @@ class _Forecast:
         crowding = step - self.per_token_seconds / 2
         return gap + _CROWDED * crowding if crowding > 0 else gap
 
-    def first_token_on(self, worker: WorkerView, cached: int, work: float) -> float:
+    def work_on(self, worker: WorkerView, reuse: Reuse) -> float:
+        """A load delays nobody else, so it counts for less than computing."""
+        return worker.cost.chunk(reuse.cached, self._length - reuse.cached) + reuse.seconds / _LOAD_DISCOUNT
+
+    def first_token_on(self, worker: WorkerView, reuse: Reuse, work: float) -> float:
         """The weighted time to it. Infinite if the worker should not have the prompt yet."""
-        cost, new, step = worker.cost, self._length - cached, worker.decode_seconds
+        cost, new, step = worker.cost, self._length - reuse.cached, worker.decode_seconds
         # Beside streams, prompts get only part of each step.
         stretch = 1 + step / cost.slack(step, self.per_token_seconds) if worker.streams else 1
         wait = worker.tokens_ahead_of(new) * cost.token * stretch if worker.prompt_tokens else 0
         # A worker holds no more than it can start in good time, so that the router's queue decides the rest.
         excess = wait - self._first_token_seconds / 2
-        if excess > 0 and excess > (_WORK_WEIGHT * cost.chunk(0, cached) if cached else 0):
+        if excess > 0 and excess > (_WORK_WEIGHT * cost.chunk(0, reuse.own) if reuse.own else 0):
             return math.inf
         if not cost.token and not worker.wants(new):
             return math.inf

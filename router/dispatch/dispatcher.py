@@ -24,6 +24,7 @@ from kvrelay.settings import Placement
 from kvrelay.v1 import worker_pb2 as pb
 from router.dispatch.adaptive import better_home
 from router.dispatch.fleet import Fleet
+from router.dispatch.hand_on import HandOns
 from router.dispatch.jobs import MIXED, Assignment, Job, Origin
 from router.dispatch.pace import Pace, pace_for
 from router.dispatch.placement import choose_destination, choose_route, destinations_for
@@ -67,6 +68,7 @@ class Dispatcher:
         self._crowded: dict[WorkerView, None] = {}
         self._missed: set[Job] = set()  # They have found no place since room was last gained.
         self._short_until = -math.inf
+        self._hand_ons = HandOns(self.workers, self.send)
 
     @property
     def ready_weights(self) -> set[str]:
@@ -132,6 +134,7 @@ class Dispatcher:
                 self.totals["failovers"] += 1
                 self._requeue(job)
         del self._assignments_on[worker]
+        self._hand_ons.remove_worker(worker)
         for workers in (self._addressees, self._draining, self._crowded):
             workers.pop(worker, None)
         self._place_waiting()
@@ -144,6 +147,7 @@ class Dispatcher:
             self.workers.note_cache(worker, report.cache)
         for event in report.events:
             if (assignment := assignments.get(event.key)) is None:
+                self._hand_ons.on_event(worker, event, now)
                 continue
             # Nearly every event has tokens, and asking for its kind would cost as much as reading them.
             if token_ids := (tokens := event.tokens).token_ids[:]:
@@ -154,6 +158,8 @@ class Dispatcher:
                     worker.settle(assignment.key)
                     self._missed.clear()
                 case "admitted":
+                    if seconds := event.admitted.fetch_seconds_per_token:
+                        worker.note_fetch(seconds)
                     self._on_admitted(assignment, event.admitted.cached_tokens)
                 case "arrived":
                     self._on_arrived(assignment, event.arrived.tokens)
@@ -183,6 +189,7 @@ class Dispatcher:
                 self._roles.follow(self.workers, now)
         for worker in self._draining:
             self._evacuate(worker)
+        self._hand_ons.tick(now)
         self._make_way_for_prompts()
         self._missed.clear()  # Predictions, targets and caches drift too.
         self._place_waiting()
@@ -200,6 +207,7 @@ class Dispatcher:
         if worker.pace != (pace := self._pace):
             worker.pace, asked = pace, self._outbox(worker).pace
             asked.news_seconds, asked.room_seconds = pace
+            asked.takes_hot_prefixes = True
 
     def _on_load(self, worker: WorkerView, load: pb.WorkerLoad) -> None:
         before, worker.heard_at = worker.load, self._now
@@ -256,6 +264,9 @@ class Dispatcher:
             submit = self._command(owner).submit
             submit.hand_off, submit.alone = owner.hands_off, owner.isolated
             submit.sequence.CopyFrom(job.sequence)
+            if peer := route.peer:
+                submit.peer_prefix.addresses.extend(peer.addresses)
+                submit.peer_prefix.blocks = (job.length - route.demand.prompt_tokens) // peer.block_size
 
     def _on_miss(self, job: Job, tried: list[WorkerView]) -> None:
         self._missed.add(job)

@@ -89,15 +89,15 @@ class Fleet:
         self.regroup(worker)
 
     def note_cache(self, worker: WorkerView, news: pb.CacheNews) -> None:
-        holders, stored, evicted = self._holders, news.stored[:], news.evicted[:]
-        worker.cached.difference_update(evicted)
-        worker.cached.update(stored)
-        stride = _stride(worker)
-        for hashed in [one for one in evicted if not one % stride]:
-            if (known := holders.pop(hashed, None)) and known != (worker,):
+        holders, cached, stride = self._holders, worker.cached, _stride(worker)
+        for hashed in news.evicted[:]:
+            cached.pop(hashed, None)
+            if not hashed % stride and (known := holders.pop(hashed, None)) and known != (worker,):
                 holders[hashed] = tuple(one for one in known if one is not worker)
-        for hashed in [one for one in stored if not one % stride]:
-            holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
+        for tier, stored in enumerate((news.stored[:], news.in_host[:], news.on_disk[:])):
+            for hashed in [one for one in stored if not (one % stride or one in cached)]:
+                holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
+            cached.update(dict.fromkeys(stored, tier))
 
     def note_room(self, worker: WorkerView) -> None:
         if kind := self._kind_of.get(worker):

@@ -134,11 +134,16 @@ class Job:
     def may_disaggregate(self) -> bool:
         return self.max_length - self.length > 1 and self.failed_transfers < TRANSFERS_TO_TRY
 
-    def demand(self, *, prompt: bool = True, reply: bool = True, cached: int = 0) -> Demand:
+    def demand(self, *, prompt: bool = True, reply: bool = True, cached: int = 0, loaded: int = 0) -> Demand:
         """On a worker that does these phases."""
         length = self.length
         return Demand(
-            length, self.max_length if reply else length, (length - cached) * prompt, False, self.is_batch
+            length,
+            self.max_length if reply else length,
+            (length - cached) * prompt,
+            False,
+            self.is_batch,
+            loaded,
         )
 
     def kv_on(self, worker: WorkerView) -> int:

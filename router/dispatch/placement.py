@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from kvrelay.settings import Placement
 from router.dispatch.adaptive import choose_adaptively
 from router.dispatch.jobs import TRANSFERS_TO_TRY, Assignment, Job
+from router.dispatch.reuse import reuse_on
 from router.dispatch.workers import Route, WorkerView
 
 
@@ -25,22 +26,27 @@ def choose_route(placement: Placement, job: Job, able: Collection[WorkerView]) -
     if placement == "adaptive" and not job.is_batch:
         return choose_adaptively(job, able)
     prefill_pool = [worker for worker in able if worker.role == "prefill"] if placement == "strict" else []
-    cached = job.cached_on(worker for worker in prefill_pool or able if not worker.is_full)
-    hungry = [w for w in cached if w.wants(job.length - cached[w], batch=job.is_batch)]
+    reuses = reuse_on(job, able, may_fetch=placement != "colocated")
+    hungry = [
+        w
+        for w in prefill_pool or able
+        if not w.is_full and w.wants(job.length - reuses[w].cached, batch=job.is_batch)
+    ]
     decoders = (
         [peer for peer in able if peer.role == "decode"] if prefill_pool and job.may_disaggregate else []
     )
     decode, length = job.demand(prompt=False), job.length
     roomy = [peer for peer in decoders if peer.has_room(decode)] if hungry else []
     # A prefix matters only if it is most of the prompt, or one system prompt would draw all requests.
-    for worker in sorted(hungry, key=lambda w: (2 * cached[w] <= length, _busyness(w))):
+    for worker in sorted(hungry, key=lambda w: (2 * reuses[w].own <= length, _busyness(w))):
+        reuse = reuses[worker]
         if not any(peer.kv_id == worker.kv_id for peer in decoders):
-            if worker.has_room(both := job.demand(cached=cached[worker])):
-                return Route(worker, both)
+            if worker.has_room(both := reuse.demand(job)):
+                return Route(worker, both, None, reuse.peer)
         elif (peers := [peer for peer in roomy if peer.kv_id == worker.kv_id]) and worker.has_room(
-            prefill := job.demand(reply=False, cached=cached[worker])
+            prefill := reuse.demand(job, reply=False)
         ):
-            return Route(worker, prefill, (min(peers, key=_busyness), decode))
+            return Route(worker, prefill, (min(peers, key=_busyness), decode), reuse.peer)
     return None
 
 

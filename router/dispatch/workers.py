@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     prompt_tokens: int
     isolated: bool = False
     batch: bool = False
+    loaded: int = 0  # Cached tokens that are not on its device yet.
 
 
 class Route(NamedTuple):
@@ -36,6 +37,7 @@ class Route(NamedTuple):
     demand: Demand
     # Who takes over after the first token, if anyone.
     receiver: tuple["WorkerView", Demand] | None = None
+    peer: "WorkerView | None" = None  # From whose cache it fetches a prefix.
 
 
 @dataclass
@@ -63,7 +65,8 @@ class WorkerView:
     outbox: worker_pb2.AttachRequest = field(default_factory=worker_pb2.AttachRequest)
     pace: Pace = field(default_factory=Pace)  # The last that it was asked for.
     is_retired: bool = False  # It has left this router's share, and only finishes what it has.
-    cached: set[int] = field(default_factory=set)  # The short hashes of the blocks in its prefix cache.
+    cached: dict[int, int] = field(default_factory=dict)  # The tier of each cached block, by its short hash.
+    fetch_seconds: float = 0  # For a token from another worker's cache.
     # By source, how long a transfer paused its sequence, for each token of it.
     link_lag: dict[str, float] = field(default_factory=dict)
     # Of the last few seconds.
@@ -79,6 +82,7 @@ class WorkerView:
     role: str = field(init=False)  # Adaptive placement may change it.
     is_for_batch: bool = field(init=False)
     kv_id: str = field(init=False)
+    cache_id: str = field(init=False)  # Equal for workers that can use each other's cached prefixes.
     block_size: int = field(init=False)
     blocks_to_resume: int = field(init=False)
     _max_sequences: int = field(init=False)
@@ -104,6 +108,7 @@ class WorkerView:
             info.block_size,
             info.blocks_to_resume,
         )
+        self.cache_id = f"{info.kv_id} {info.numerics_id}" if info.shares_prefixes else info.id
         self._max_sequences = info.max_sequences
         self.update(self.load)
 
@@ -134,12 +139,15 @@ class WorkerView:
         )
         self.prompt_share = min(1, self.prompt_share + weight * (prompts / elapsed - self.prompt_share))
         self.decode_share = min(1, self.decode_share + weight * (streams / elapsed - self.decode_share))
+        self.fetch_seconds *= (kept := math.exp(-elapsed / _LINK_MEMORY_SECONDS))
         if self.link_lag:
-            kept = math.exp(-elapsed / _LINK_MEMORY_SECONDS)
             self.link_lag = {source: lag * kept for source, lag in self.link_lag.items() if lag > 1e-9}
 
     def note_lag(self, source: str, per_token: float) -> None:
         self.link_lag[source] = (self.link_lag.get(source, 0) * 3 + per_token) / 4
+
+    def note_fetch(self, per_token: float) -> None:
+        self.fetch_seconds = (self.fetch_seconds * 3 + per_token) / 4
 
     def promise(self, key: str, demand: Demand) -> None:
         self.promised[key] = demand
@@ -157,6 +165,11 @@ class WorkerView:
         return not (self.is_draining or self.is_retired)
 
     @property
+    def addresses(self) -> list[str]:
+        """Of its ranks."""
+        return [self.address, *self.info.rank_addresses]
+
+    @property
     def lone_step_seconds(self) -> float:
         """As timed at its start, unless its steps since show that the machine was busy then."""
         return min(self.info.lone_step_seconds, 2 * self.cost.decode_step(1, 0) or math.inf)
@@ -164,11 +177,15 @@ class WorkerView:
     @property
     def hit_rate(self) -> float:
         load = self.load
-        return load.prompt_tokens_cached / max(1, load.prompt_tokens_cached + load.prompt_tokens_computed)
+        cached = load.prompt_tokens_cached + load.prompt_tokens_from_host + load.prompt_tokens_from_disk
+        return cached / max(1, cached + load.prompt_tokens_computed)
 
     @property
     def is_cache_full(self) -> bool:
-        blocks = self.info.kv_blocks_total + self.info.bounded_blocks_total
+        info = self.info
+        blocks = (
+            info.kv_blocks_total + info.bounded_blocks_total + info.host_blocks_total + info.disk_blocks_total
+        )
         return len(self.cached) + self.load.kv_blocks_used >= blocks * _NEARLY_FULL
 
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
@@ -234,4 +251,4 @@ class WorkerView:
     def _blocks(self, demand: Demand) -> int:
         """A cached prefix counts as shared with running sequences. If it is not, the prompt may wait."""
         size, cached = self.block_size, demand.length - (demand.prompt_tokens or demand.length)
-        return blocks_to_admit(demand.length, demand.max_length, size) - cached // size
+        return blocks_to_admit(demand.length, demand.max_length, size) - (cached - demand.loaded) // size

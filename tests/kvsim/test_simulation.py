@@ -7,6 +7,8 @@ import pytest
 
 from decode_worker.incoming import IncomingSequences
 from kvengine.cache import states
+from kvengine.cache.manager import CacheManager
+from kvengine.cache.tiers import Tiers
 from kvengine.cache.windows import WindowCache
 from kvengine.plan import StateSlots
 from kvengine.scheduling.scheduler import Scheduler
@@ -32,7 +34,10 @@ def test_every_seed_passes_and_together_they_reach_the_hard_paths():
         "preemptions": 150,
         "suspects run alone": 150,
         "refusals": 40,
-        "blocks swapped in": 100,
+        "tokens from host memory": 300,
+        "tokens from disk": 100,
+        "tokens from a peer": 200,
+        "prefixes handed on": 100,
         "drafts accepted": 350,
         "chunks behind drafts": 700,
         "failed transfers": 200,
@@ -43,7 +48,7 @@ def test_every_seed_passes_and_together_they_reach_the_hard_paths():
         "innocents unavailable": 6,
     }
     assert {name: counts[name] for name in least if counts[name] < least[name]} == {}
-    assert sum(name.startswith("fault: ") for name in counts) == 10
+    assert sum(name.startswith("fault: ") for name in counts) == 11
 
 
 def test_a_seed_replays_identically_under_any_hash_seed_and_without_torch():
@@ -148,6 +153,21 @@ def admit_others_beside_a_suspect(patch):
     patch.setattr(Scheduler, "_runs_isolated", False)
 
 
+def write_to_blocks_that_are_being_saved(patch):
+    allocate = Tiers.allocate
+    patch.setattr(Tiers, "allocate", lambda self, group, count, _: allocate(self, group, count, set()))
+
+
+def free_blocks_under_a_copy(patch):
+    release = CacheManager.release
+    patch.setattr(CacheManager, "release", lambda self, holding: release(self, holding._replace(copies=())))
+
+
+def trust_a_failed_load(patch):
+    finish = CacheManager.finish_copy
+    patch.setattr(CacheManager, "finish_copy", lambda self, copy, _, time: finish(self, copy, 99, time))
+
+
 def first_failure():
     return next(outcome for outcome in map(run_seed, SEEDS) if outcome.failure)
 
@@ -168,6 +188,9 @@ def first_failure():
         (never_call_followers, {"everything drains"}),
         (suspect_after_one_loss, {"killers aborted", "innocents spared"}),
         (admit_others_beside_a_suspect, {"suspects alone"}),
+        (write_to_blocks_that_are_being_saved, {"own KV", "own state"}),
+        (free_blocks_under_a_copy, {"own KV", "own state", "blocks conserved"}),
+        (trust_a_failed_load, {"own KV", "own state"}),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, checks):

@@ -81,7 +81,7 @@ async def test_in_a_crowd_with_any_chunk_size_and_a_cold_or_warm_cache(
     async with two_workers(folders[kind], placement=placement, **settings, **EXACT) as cluster:
         for _ in range(3):  # The second finds where prompts part, and the third goes on from there.
             assert await tokens_of(cluster.client, CROWD) == alone[kind]
-        assert sum(node.scheduler.prompt_tokens_cached for node in cluster.nodes)
+        assert sum(node.reused.total() for node in cluster.nodes)
 
 
 @pytest.mark.parametrize(
@@ -92,11 +92,9 @@ async def test_through_preemption(folders, kind, swap_space):
     expected = await undisturbed(folders[kind], requests, **EXACT)
     settings = {"num_kv_blocks": 18, "overlap": True, "swap_space": swap_space}
     async with two_workers(folders[kind], placement="colocated", **settings, **EXACT) as cluster:
-        for node in cluster.nodes:
-            node.scheduler.cache.swap.pays = lambda blocks, seconds: blocks > 0 and swap_space
         assert await tokens_of(cluster.client, requests) == expected
         assert sum(node.scheduler.preemptions for node in cluster.nodes)
-        assert any(node.scheduler.cache.swap.blocks_in for node in cluster.nodes) == bool(swap_space)
+        assert any(node.state.tiers.blocks_in for node in cluster.nodes) == bool(swap_space)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -55,7 +55,7 @@ async def test_it_changes_no_token_cold_or_cached(model, alone, overlap):
     async with strict_cluster(model, speculative="mtp", overlap=overlap) as cluster:
         assert await tokens_of(cluster.client, CROWD) == alone
         assert await tokens_of(cluster.client, CROWD) == alone
-    assert cluster.prefill.scheduler.prompt_tokens_cached > 0
+    assert cluster.prefill.reused.total() > 0
     assert_drafts_were_right_and_wrong(cluster.decode)
 
 
@@ -87,16 +87,13 @@ async def test_nor_through_preemption(tmp_path, family, swap_space):
     requests = [(random_prompt(50, seed), seeded(100, temperature=0)) for seed in range(3)]
     expected = await undisturbed(model, requests)
     async with strict_cluster(model, speculative="mtp", num_kv_blocks=18, swap_space=swap_space) as cluster:
-        swap = cluster.decode.scheduler.cache.swap
-        swap.pays, restore, restored = lambda count, _: bool(count and swap_space), swap.restore, []
-        swap.restore = lambda blocks, hashes: restored.append(restore(blocks, hashes))
         cluster.decode.steps.hold()
         replies = asyncio.ensure_future(tokens_of(cluster.client, requests))
         await until(lambda: cluster.decode.scheduler.active == 3)
         cluster.decode.steps.release()
         assert await replies == expected
     assert cluster.decode.scheduler.preemptions > 0
-    assert bool(restored) == bool(swap_space)
+    assert bool(cluster.decode.state.tiers.blocks_in) == bool(swap_space)
     assert_drafts_were_right_and_wrong(cluster.decode)
 
 

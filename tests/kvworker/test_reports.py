@@ -2,6 +2,7 @@
 
 import math
 
+from kvrelay.blocks import DEVICE
 from kvrelay.v1 import worker_pb2 as pb
 from kvworker.reports import TURN_SECONDS, Reports
 
@@ -112,8 +113,8 @@ def test_a_slow_router_gets_one_longer_report_and_holds_up_no_other():
 def test_a_large_cache_comes_in_parts_and_changes_that_cancel_never_come():
     worker = Worker(router=(1, 1))
     for name in range(10_000):
-        worker.reports.kv_events.note(name, True)
-    worker.reports.kv_events.note(0, False)
+        worker.reports.kv_events.note(name, DEVICE)
+    worker.reports.kv_events.note(0, None)
     worker.step()
     worker.run(1)
     while worker.reports.owes("router"):

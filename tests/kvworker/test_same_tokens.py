@@ -87,8 +87,6 @@ async def test_through_swapping(tiny, placement, overlap):
     expected = await undisturbed(tiny, requests)
     settings = {"num_kv_blocks": 14, "overlap": overlap, "swap_space": 0.01}
     async with two_workers(tiny, placement=placement, **settings) as cluster:
-        for node in cluster.nodes:  # A tiny model recomputes as fast as it copies.
-            node.scheduler.cache.swap.pays = lambda blocks, seconds: blocks > 0
         assert await tokens_of(cluster.client, requests) == expected
         assert sum(worker.kv_blocks_swapped_in for worker in cluster.routers[0].status().workers) > 0
 

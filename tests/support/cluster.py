@@ -103,9 +103,11 @@ class Node:
         self.server, self.transport, self.address = listen(engine, transport, settings)
         self.worker = Worker(engine, role, self.server, self.transport, Tracing(role, None), links)
         self.state, self.scheduler = self.worker.state, self.worker.state.scheduler
+        self.reused = self.scheduler.cache.tokens_reused
+        self.state.tiers.block_seconds = lambda group, tier: 0  # A tiny model computes as fast as it copies.
         if (
             speculator := self.scheduler.speculator
-        ):  # It draft tokens all that it can, however fast this machine is.
+        ):  # It drafts all that it can, however fast this machine is.
             times, speculator.observe = StepTimes(), lambda *_: None
             times.cost, speculator.draft_times.cost = StepCost(1e-4, 1e-9), StepCost(1e-9, 1e-9)
             speculator.start_from(times)
@@ -113,8 +115,9 @@ class Node:
     async def crash(self):
         self.running.cancel()
         await self.server.stop(None)
-        for key in list(self.state.receiver.incoming):
-            self.state.receiver.pull_failed(key)
+        for receiver in (self.state.receiver, self.state.loader):
+            for key in list(receiver.incoming):
+                receiver.pull_failed(key)
         self.steps.release()
         await self.transport.close()
 
@@ -177,6 +180,7 @@ class Cluster:
                     node.scheduler.cache.pool.used
                     or (node.scheduler.cache.bounded and node.scheduler.cache.bounded.pool.used)
                     or node.state.receiver.incoming
+                    or node.state.tiers.copies
                     for node in self.nodes
                     if not node.running.done()
                 )

@@ -203,36 +203,25 @@ def test_work_per_step_does_not_grow_with_the_queue():
     assert lines_run(100) == lines_run(10_000) > 0
 
 
-def crowded(seconds_per_copy, **second):
+def crowded(**second):
     """Two sequences that each need all of the pool by their end."""
-    scheduler, device = (
-        scheduler_for("prefill", Limits(4, 12, 8, 64, swap_blocks=12)),
-        FakeDevice(Limits(4, 0, 0, 0)),
-    )
-    scheduler.step_times.cost, scheduler.cache.swap.seconds_per_copy = StepCost(0.01, 0.001), seconds_per_copy
+    scheduler, device = scheduler_for("prefill", Limits(4, 12, 8, 64)), FakeDevice(Limits(4, 0, 0, 0))
     sequences = [sequence("a", [1] * 16, 32, **second), sequence("b", [2] * 16, 32)]
     for one in sequences:
         scheduler.add(one)
     ended = []
     while len(ended) < 2:
-        plan = scheduler.schedule().plan
-        device.swap(scheduler.cache.swap.take_copies())
-        ended += [one.key for one, _ in scheduler.apply(device.run(plan)) if one.finished]
+        ended += [
+            one.key for one, _ in scheduler.apply(device.run(scheduler.schedule().plan)) if one.finished
+        ]
     for one in sequences:
         assert one.token_ids[16:] == expected_tokens(one.token_ids[:16], one.params)
     return scheduler, ended
 
 
-def test_a_preempted_sequence_is_swapped_only_if_that_is_cheaper_than_its_recompute():
-    (fast, _), (slow, _) = crowded(0.0001), crowded(0.01)
-    assert fast.preemptions == slow.preemptions == 1
-    assert (fast.cache.swap.blocks_in, slow.cache.swap.blocks_out) == (6, 0)
-    assert slow.prompt_tokens_computed - fast.prompt_tokens_computed >= 24
-
-
 def test_batch_work_is_preempted_first_even_if_it_is_older():
-    assert crowded(1)[1] == ["a", "b"]
-    assert crowded(1, batch=True)[1] == ["b", "a"]
+    assert crowded()[1] == ["a", "b"]
+    assert crowded(batch=True)[1] == ["b", "a"]
 
 
 def test_a_prompt_gets_only_the_time_that_the_streams_target_leaves():

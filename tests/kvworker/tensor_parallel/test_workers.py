@@ -75,10 +75,8 @@ async def test_swapping_and_overlap_keep_the_ranks_alike(dense):
     requests = [(random_prompt(20, seed), seeded(90, seed)) for seed in range(4)]
     expected = await undisturbed(dense, requests, tp_size=2)
     async with pools(dense, 2, 2, num_kv_blocks=14, overlap=True, swap_space=0.01) as cluster:
-        for node in cluster.nodes:
-            node.scheduler.cache.swap.pays = lambda blocks, seconds: blocks > 0
         assert await tokens_of(cluster.client, requests) == expected
-        assert cluster.decode.scheduler.cache.swap.blocks_in > 0
+        assert cluster.decode.state.tiers.blocks_in > 0
 
 
 async def test_a_transfer_that_fails_on_a_later_rank_alone_is_not_trusted(dense):
