@@ -3,6 +3,7 @@
 import math
 from collections.abc import Reversible
 
+from decode_worker.pacing import prompt_seconds
 from kvengine.scheduling.scheduler import Scheduler
 from kvengine.scheduling.token_budget import TokenBudget
 from kvengine.sequence import KEPT, RECEIVING, Sequence
@@ -21,20 +22,14 @@ class DecodePolicy:
     def prompt_budget(
         self, scheduler: Scheduler, streams: list[Sequence], batch: list[Sequence]
     ) -> TokenBudget:
-        """Under adaptive placement, prompts get the time that the strictest per-token target leaves."""
+        """Under adaptive placement, prompts get a time too. `pacing` says how long."""
         tokens, cost = scheduler.limits.max_step_tokens - len(streams), scheduler.step_times.cost
         arriving = [one for one in scheduler.held.values() if one.status is RECEIVING]
         strictest = min(streams + arriving + batch, key=lambda one: one.per_token_seconds, default=None)
-        if strictest is None or (target := strictest.per_token_seconds) == math.inf:
+        if strictest is None or strictest.per_token_seconds == math.inf:
             most = self._most_prompt_tokens(scheduler) or tokens
             return TokenBudget(min(tokens, most + sum(one.unscheduled == 1 for one in batch)), math.inf, cost)
-        decode, margin = cost.decode_step(len(streams), sum(map(len, streams))), scheduler.step_times.margin
-        # Prompts get more if they would otherwise miss their own target.
-        backlog = scheduler.interactive_backlog_tokens * cost.token
-        is_behind = (
-            backlog * (1 + decode / cost.slack(decode, target, margin)) > strictest.first_token_seconds
-        )
-        return TokenBudget(tokens, cost.slack(decode, target, margin, is_behind=is_behind), cost)
+        return TokenBudget(tokens, prompt_seconds(scheduler, streams, strictest, tokens), cost)
 
     def choose_victim(self, oldest_first: Reversible[Sequence]) -> Sequence:
         """The youngest, batch work first. One that is on offer will soon free its blocks anyway."""

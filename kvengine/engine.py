@@ -16,10 +16,10 @@ from kvengine.cache.sizing import (
     Budget,
     GpuSpeed,
     Needs,
+    TierBytes,
     context_limit,
     mib,
     step_limits,
-    tier_blocks,
 )
 from kvengine.distributed.group import Group
 from kvengine.distributed.ranks import SOLE, Rank, check_tp_size
@@ -164,7 +164,7 @@ def _build(
         num_blocks=0,
         max_sequences=sequences,
         max_step_tokens=step_tokens,
-        tier_blocks=tier_blocks(settings, own[rank.tp_size], rank.tp_size),
+        tier_blocks=TierBytes(swap_bytes, settings.disk_bytes).blocks(own[rank.tp_size], rank.tp_size),
         window=min(spec.cache_groups()[-1].window, settings.max_model_len or spec.max_positions),
         speculates=settings.speculative != "none",
     )

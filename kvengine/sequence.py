@@ -75,6 +75,11 @@ class Sequence:
     # Its targets, under adaptive placement.
     first_token_seconds: float = math.inf
     per_token_seconds: float = math.inf
+    has_default_targets: bool = False
+    # By the scheduler's clock: when its first token is due, and when it had its first here, at what length.
+    first_token_due: float = math.inf
+    reply_began: tuple[float, int] | None = None
+    is_late: bool = False  # It will miss its first-token target, and has let others go first.
 
     order: int | None = None  # Among prompts, the lowest is computed first.
     uncached: int = 0  # Of its tokens, when it began to wait.

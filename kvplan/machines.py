@@ -4,14 +4,24 @@ from dataclasses import replace
 
 from kvengine.cache.limits import Limits
 from kvengine.cache.manager import CacheManager
+from kvengine.cache.sizing import Needs, TierBytes
 from kvplan.costs.rig import BLOCK_SIZE, Rig, StepLimits
 from kvrelay.blocks import blocks_for
 from kvsim.performance.calm import Machine
 from kvsim.performance.links import Link
 
+# Assumed: PCIe 4.0 with 16 lanes for each GPU, and one NVMe drive for each worker.
+_HOST_BYTES_PER_SECOND, _DISK_BYTES_PER_SECOND = 25e9, 3e9
+_NO_TIERS = TierBytes()
+
 
 def machine_of(
-    role: str, rig: Rig, wanted: StepLimits, block_size: int, link_bytes_per_second: float
+    role: str,
+    rig: Rig,
+    wanted: StepLimits,
+    block_size: int,
+    link_bytes_per_second: float,
+    tiers: TierBytes = _NO_TIERS,
 ) -> Machine:
     pools = rig.pools(wanted)
     real = Limits(
@@ -24,9 +34,16 @@ def machine_of(
     )
     link = Link(rig.kv_token_bytes / link_bytes_per_second)
     if bounded := CacheManager(real).bounded:  # In real blocks, as larger ones would round a window far up.
-        seconds = rig.model.ranks[rig.tp_size].bounded / link_bytes_per_second
-        link = link._replace(bounded_seconds=lambda tokens: len(bounded.tokens_to_send(tokens)) * seconds)
-    return Machine(role, _in_blocks_of(block_size, real), rig.step_seconds, link)
+        each = rig.model.ranks[rig.tp_size].bounded / link_bytes_per_second
+        link = link._replace(bounded_seconds=lambda tokens: len(bounded.tokens_to_send(tokens)) * each)
+    bounded_block = rig.model.ranks[rig.tp_size].bounded * (block_size if real.window else 1)
+    needs = Needs(0, rig.kv_token_bytes * block_size, bounded_block)
+    limits = replace(_in_blocks_of(block_size, real), tier_blocks=tiers.blocks(needs, rig.tp_size))
+    host_rate = min(
+        _HOST_BYTES_PER_SECOND, rig.chip.bandwidth / 4
+    )  # On a CPU, two copies each read and write.
+    seconds = [(size / host_rate, size * rig.tp_size / _DISK_BYTES_PER_SECOND) for size in needs[1:]]
+    return Machine(role, limits, rig.step_seconds, link, seconds)
 
 
 def _in_blocks_of(size: int, real: Limits) -> Limits:

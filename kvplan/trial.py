@@ -8,11 +8,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvengine.cache.sizing import TierBytes
 from kvplan.layout import Layout
 from kvplan.machines import machine_of
 from kvplan.rate_search import PASS_PERCENT
 from kvrelay.errors import KvrelayError
 from kvrelay.figures import percentiles
+from kvrelay.settings import Settings
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.performance.calm import START_SECONDS, calm_world
 from kvsim.performance.router_cost import reading_seconds
@@ -28,11 +30,18 @@ _TOKENS_PER_STRIDE, _LONGEST_UNJUDGED_SECONDS = 512, 10
 
 
 class Terms(NamedTuple):
-    """The targets and the link, which all of a plan's trials have in common."""
+    """The targets, the link and the KV tiers, which all of a plan's trials have in common."""
 
     ttft_seconds: float
     tpot_seconds: float
     link_bytes_per_second: float  # Into and out of each chip, for KV.
+    tiers: TierBytes = TierBytes()
+
+    @classmethod
+    def of(cls, settings: Settings, link_bytes_per_second: float) -> "Terms":
+        assert settings.tpot_target_ms
+        tiers = TierBytes(settings.swap_bytes, settings.disk_bytes)
+        return cls(settings.first_token_seconds, settings.tpot_target_ms / 1e3, link_bytes_per_second, tiers)
 
 
 class Spread(NamedTuple):
@@ -124,7 +133,7 @@ class Trial:
         block_size, machines = 16 * max(1, length // (16 * _BLOCKS_PER_SEQUENCE)), []
         for role, (rig, workers) in layout.pools.items():
             machines += [
-                machine_of(role, rig, layout.limits, block_size, terms.link_bytes_per_second)
+                machine_of(role, rig, layout.limits, block_size, terms.link_bytes_per_second, terms.tiers)
             ] * workers
         targets = pb.Targets(first_token_seconds=terms.ttft_seconds, per_token_seconds=terms.tpot_seconds)
         reply = sum(one.output_tokens for one in requests) // len(requests)

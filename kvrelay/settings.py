@@ -119,14 +119,14 @@ class RouterSettings(ClusterSettings):
     placement: Placement = Field(
         "adaptive", description="Whether to disaggregate the phases where it pays, always or never."
     )
-    ttft_target_ms: float = Field(
-        2000, ge=1, le=1e9, description="The time to a first token that placement and autoscaling aim for."
+    ttft_target_ms: float | None = Field(
+        None, ge=1, le=1e9, description="The time to a first token to aim for; 2000 if only the other is set."
     )
     tpot_target_ms: float | None = Field(
         None,
         ge=1,
         le=1e9,
-        description="The gap between tokens to aim for; by default five lone steps, and at least 20 ms.",
+        description="The time per token to aim for. With neither target, throughput comes first.",
     )
     api_server_count: int | None = Field(
         None,
@@ -282,6 +282,14 @@ class Settings(WorkerSettings, RouterSettings):
     def swap_bytes(self) -> int:
         """Of each rank. KV reaches the disk through host memory, so that needs some."""
         return int((self.swap_space or bool(self.kv_disk_path)) * (1 << 30))
+
+    @property
+    def disk_bytes(self) -> int:
+        return int(self.kv_disk_space * (1 << 30)) * bool(self.kv_disk_path)
+
+    @property
+    def first_token_seconds(self) -> float:
+        return (self.ttft_target_ms or 2000) / 1e3
 
     @property
     def rounding(self) -> Literal["fp8", "int8", "int4"] | None:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 # A step must be planned this many times shorter than its target: at least for delivery, and more where
 # steps often overrun their prediction. The margin settles where one step in `_OVERRUNS` passes it.
 _LEAST_MARGIN, _MOST_MARGIN, _OVERRUNS, _MARGIN_PACE = 1.1, 1.5, 40, 0.08
-# Prompts always get this share of the target, so that streams cannot starve them; twice it when behind.
+# Prompts always get this share of the target, so that streams cannot starve them.
 _LEAST_SLACK = 1 / 8
 # A step is efficient when it takes this many times its fixed cost.
 _EFFICIENT = 3
+# With no targets, streams may make prompts take this many times as long as in full steps.
+_PROMPT_DELAY = 1.12
 # Variances of logarithms: of a step's time, of each step's drift, and of what is not known.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15**2, 0.04**2, 0.02**2
 _FIRST_DOUBT, _MOST_DOUBT = 2.0**2, 0.5**2
@@ -66,16 +68,20 @@ class StepCost(NamedTuple):
             most if per_token * most <= seconds - fixed else max(0, int((seconds - fixed) / (per_token or 1)))
         )
 
-    def slack(
-        self, decode_seconds: float, target: float, margin: float = _LEAST_MARGIN, *, is_behind: bool = False
-    ) -> float:
+    def slack(self, decode_seconds: float, target: float, margin: float = _LEAST_MARGIN) -> float:
         """The time that a step may give to other work, beside streams that have a per-token target.
 
-        A worker that cannot meet both targets at least takes steps that are efficient.
+        A worker that cannot meet the target at least takes steps that are efficient.
         """
         slack = target / margin - decode_seconds
-        floor = _EFFICIENT * self.step - decode_seconds if is_behind or slack < 0 else 0
-        return max(slack, floor, (1 + is_behind) * _LEAST_SLACK * max(target, decode_seconds))
+        floor = _EFFICIENT * self.step - decode_seconds if slack < 0 else 0
+        return max(slack, floor, _LEAST_SLACK * max(target, decode_seconds))
+
+    def efficient_slack(self, decode_seconds: float, token_budget: int) -> float:
+        """The least time for prompts in which they take only a little longer than in full steps."""
+        if not (full := self.token * token_budget):
+            return math.inf
+        return decode_seconds / (_PROMPT_DELAY * (1 + decode_seconds / full) - 1)
 
 
 # Only the ratios count. They lie between a CPU's and a GPU's.

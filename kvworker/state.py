@@ -1,5 +1,6 @@
 """A worker's decisions: router commands and step results in, plans and events out. No I/O."""
 
+import math
 from array import array
 from collections.abc import Hashable
 from dataclasses import fields
@@ -186,6 +187,7 @@ class WorkerState:
         else:
             singles = [one for one in plan if len(one) == 1]
             decode = min(seconds, times.cost.seconds(work_of(singles))) if singles else 0
+        self.scheduler.clock += seconds
         self._decode_seconds += decode
         self._prompt_seconds += seconds - decode
 
@@ -204,6 +206,7 @@ class WorkerState:
         if spec.HasField("targets") and (self._policy.paces_batch_work or not spec.batch):
             sequence.first_token_seconds = spec.targets.first_token_seconds
             sequence.per_token_seconds = spec.targets.per_token_seconds
+            sequence.has_default_targets = spec.targets.are_defaults
         if params.needs_processor:
             self.unprepared.append(sequence)
         return sequence
@@ -216,6 +219,10 @@ class WorkerState:
         outgoing, isolation = HANDING_OFF if order.hand_off else KEPT, GATED if order.alone else SHARED
         sequence = self._new(key, order.sequence, outgoing=outgoing, isolation=isolation)
         sequence.scores_prompt = order.sequence.score_prompt
+        if len(sequence) == sequence.prompt_length and not sequence.batch:  # Or it has had its first token.
+            sequence.first_token_due = (
+                self.scheduler.clock + sequence.first_token_seconds - order.waited_seconds
+            )
         if order.HasField("peer_prefix"):
             self.loader.expect(sequence, order.peer_prefix)
         self.scheduler.add(sequence)
@@ -279,6 +286,8 @@ class WorkerState:
             tokens.token_ids.append(token)
         if sequence.status is PAUSED:
             tokens.paused = True
+        if sequence.reply_began is None:
+            sequence.reply_began, sequence.first_token_due = (self.scheduler.clock, len(sequence)), math.inf
         if position == sequence.prompt_length or sequence.status is PAUSED:
             self.reports.owe_news(router)
         if scores := sequence.scores:

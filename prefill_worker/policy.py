@@ -4,12 +4,17 @@ Prompts share what the streams leave of a step's token budget. One that does not
 in the next step. Batch sequences get the steps in which no interactive prompt waits.
 """
 
+import math
+
 from kvengine.scheduling.scheduler import BudgetFor, Decision, Scheduler
 from kvengine.scheduling.token_budget import TokenBudget
 from kvengine.sequence import LOADING, SHARED, Sequence
 
 # Batch work goes first in one step of this many, if it would otherwise have none.
 _STEPS_PER_BATCH_TURN = 8
+# A prompt that will miss its first-token target lets others go first, for this many targets' worth of work.
+_LATE_TARGETS = 2
+_STREAMS_STRETCH = 1.3  # The least by which streams usually slow a prompt.
 
 
 class PrefillPolicy:
@@ -36,6 +41,9 @@ class PrefillPolicy:
         self, scheduler: Scheduler, step: Decision, running: list[Sequence], budget: BudgetFor
     ) -> None:
         """`running` are those that have tokens to compute, apart from the interactive streams."""
+        for one in (*running, scheduler.waiting_queues[False].first):
+            if one and one.first_token_due < math.inf and not (one.is_late or one.has_default_targets):
+                _put_back_if_late(scheduler, one)
         batch = [one for one in running if one.batch]
         is_batch_turn = self._steps_without_batch >= _STEPS_PER_BATCH_TURN - 1
         has_batch = batch or scheduler.waiting_queues[True]
@@ -46,6 +54,18 @@ class PrefillPolicy:
             if len(step.plan) > planned:
                 self._steps_without_batch *= not is_batch
                 return
+
+
+def _put_back_if_late(scheduler: Scheduler, prompt: Sequence) -> None:
+    """One that will miss its target anyway should not make others miss theirs."""
+    cost, left = scheduler.step_times.cost, prompt.unscheduled if prompt.blocks else prompt.uncached
+    if (
+        left > 1
+        and cost.token
+        and scheduler.clock + _STREAMS_STRETCH * cost.chunk(len(prompt) - left, left) > prompt.first_token_due
+    ):
+        prompt.is_late = True
+        scheduler.put_back(prompt, round(_LATE_TARGETS * prompt.first_token_seconds / cost.token))
 
 
 def _chunk_prompts(

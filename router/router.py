@@ -79,7 +79,10 @@ class Router:
         self._last_info: ModelInfo | None = None
         self._had_worker_at = -math.inf
         self._per_token_ms = settings.tpot_target_ms
-        self._targets = worker_pb2.Targets(first_token_seconds=settings.ttft_target_ms / 1e3)
+        self._targets = worker_pb2.Targets(
+            first_token_seconds=settings.first_token_seconds,
+            are_defaults=not (settings.ttft_target_ms or settings.tpot_target_ms),
+        )
         self._set_per_token_target()
 
     @property

@@ -12,8 +12,9 @@ from kvsim.workloads.request import Request
 from kvsim.workloads.synthetic import Mix
 from kvsim.workloads.traces import read_trace, spread_ties
 
-WORKLOADS = ("solo", "decode", "prefill", "stall", "chat", "shifting", "fixed")
+WORKLOADS = ("solo", "decode", "prefill", "stall", "chat", "shifting", "agents", "fixed")
 _SECONDS_AT_A_RATE = 60
+_AGENTS, _AGENT_TURNS, _TOOL_SECONDS = 16, 12, 1.0
 _MOST_SCHEDULED = 1_000_000
 
 
@@ -25,6 +26,8 @@ class Load:
     requests: int | None
     seconds: float | None = None
     concurrency: int | None = None
+    # If set, request n waits for the reply to request n - `concurrency`, and then this long on average.
+    pause_seconds: float = 0
 
     @classmethod
     def scheduled(cls, requests: Sequence[Request]) -> "Load":
@@ -56,6 +59,7 @@ class _Workload(NamedTuple):
     concurrency: int | None = None
     requests: int | None = None
     seconds: float | None = None
+    pause_seconds: float = 0
 
 
 class Plan:
@@ -85,10 +89,10 @@ class Plan:
             return Load.scheduled([request for request in requests if request.arrival_seconds < end])
         if options.requests or options.seconds:
             requests_at_most = options.requests or len(self._timed) or None
-            return Load(self._request, requests_at_most, options.seconds, concurrency)
+            return Load(self._request, requests_at_most, options.seconds, concurrency, workload.pause_seconds)
         # A built-in count must not hold back a greater concurrency.
         count = workload.requests and (len(self._timed) or max(workload.requests, concurrency))
-        return Load(self._request, count, workload.seconds, concurrency)
+        return Load(self._request, count, workload.seconds, concurrency, workload.pause_seconds)
 
     def at_rate(self, rate: float, fewest: int = 1) -> Load:
         options = self.options
@@ -110,7 +114,11 @@ class Plan:
             return _Workload(synthetic.retimed(self._timed), requests=len(self._timed))
         if options.input_tokens and options.output_tokens:
             return _Workload(synthetic.fixed(options.input_tokens, options.output_tokens), 16, 48)
+        agents = options.concurrency or _AGENTS
         return {
+            "agents": _Workload(
+                synthetic.agents(agents, options.seed), agents, agents * _AGENT_TURNS, None, _TOOL_SECONDS
+            ),
             "solo": _Workload(synthetic.fixed(64, 128), 1, 3),
             "decode": _Workload(synthetic.fixed(32, 128), 32, 32),
             "prefill": _Workload(synthetic.fixed(1024, 4), 8, 8),

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import random
 import sys
 import time
 import uuid
@@ -52,6 +53,10 @@ class Run:
         load, salt = self.load, uuid.uuid4().hex  # No run finds an earlier one's prompts in a cache.
         places = asyncio.Semaphore(load.concurrency or sys.maxsize)
         async with asyncio.TaskGroup() as streams:
+            if load.concurrency and load.pause_seconds:
+                for first in range(load.concurrency):
+                    streams.create_task(self._take_turns(sender, salt, first, load.concurrency))
+                return
             for number in itertools.islice(itertools.count(), load.requests):
                 await places.acquire()
                 if (now := self.clock()) >= (load.seconds or math.inf):
@@ -61,6 +66,15 @@ class Run:
                 await asyncio.sleep(request.arrival_seconds - self.clock())
                 stream = streams.create_task(self._send_one(sender, request, prompt))
                 stream.add_done_callback(lambda _: places.release())
+
+    async def _take_turns(self, sender: Sender, salt: str, first: int, stride: int) -> None:
+        load, draw = self.load, random.Random(f"pauses {first}")
+        for number in range(first, load.requests or sys.maxsize, stride):
+            await asyncio.sleep(draw.expovariate(1 / load.pause_seconds) * (number > first))
+            if (now := self.clock()) >= (load.seconds or math.inf):
+                break
+            request = load.mix(number, now)
+            await self._send_one(sender, request, request.prompt(sender.vocabulary, salt))
 
     async def _send_one(self, sender: Sender, request: Request, prompt: list[int]) -> None:
         outcome = self._in_flight[request.number] = Outcome(request, self.clock())

@@ -55,6 +55,9 @@ def plan(
     quantization: AsForServe = None,
     kv_cache_dtype: AsForServe = None,
     revision: AsForServe = None,
+    swap_space: AsForServe = None,
+    kv_disk_path: AsForServe = None,
+    kv_disk_space: AsForServe = None,
     search_seconds: Annotated[
         float, typer.Option(help="The search's time limit; 0 gives only the roofline.")
     ] = 240,
@@ -96,6 +99,9 @@ def plan(
         "quantization": quantization,
         "kv_cache_dtype": kv_cache_dtype,
         "revision": revision,
+        "swap_space": swap_space,
+        "kv_disk_path": kv_disk_path,
+        "kv_disk_space": kv_disk_space,
     }
     targets = {"ttft_target_ms": ttft_target_ms, "tpot_target_ms": tpot_target_ms}
     settings = load_settings(

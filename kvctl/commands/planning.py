@@ -64,8 +64,7 @@ class Planning:
         for flags, one in levered.items():
             if one not in (model, *self._quantised.values()):
                 self._quantised[flags] = one
-        assert settings.tpot_target_ms
-        terms = Terms(settings.ttft_target_ms / 1e3, settings.tpot_target_ms / 1e3, link_gb_per_second * 1e9)
+        terms = Terms.of(settings, link_gb_per_second * 1e9)
         self._question = Question(
             model, chips, traffic, rate or max(LOWEST_RATE, traffic.busiest_rate()), terms, tp_size
         )

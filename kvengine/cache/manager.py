@@ -139,6 +139,15 @@ class CacheManager:
             return Hit(blocks[:peers], peers, min(kv_end, peers), is_from_peer=True)
         return Hit(blocks[:end], end, kv_end)
 
+    def awaits_twin(self, sequence: Sequence, cached: int) -> bool:
+        """Whether its next block is being loaded for another, with which it could then share the blocks."""
+        size = self._size
+        return cached < self._most_cached(sequence) and any(
+            other.computed <= cached * size < load.end * size
+            and other.block_hash(cached, size) == sequence.block_hash(cached, size)
+            for other, load in self.loads.items()
+        )
+
     def hit_for_transfer(self, sequence: Sequence) -> Hit:
         """The transfer brings the bounded group, so only the first counts."""
         most = len(sequence) // self._size * (not sequence.scores_prompt)

@@ -160,16 +160,18 @@ def step_limits(settings: Settings, gpu: GpuSpeed | None) -> tuple[int, int]:
     return min(sequences, tokens), tokens
 
 
-def tier_blocks(settings: Settings, needs: Needs, tp_size: int) -> tuple[tuple[int, int], ...]:
-    """See `Limits`. Two cache groups get half of each tier, so that a restart finds the same room."""
-    sizes = [size for size in (needs.block, needs.bounded_block) if size]
-    host = settings.swap_bytes // len(sizes)
-    disk = int(settings.kv_disk_space * (1 << 30)) * bool(settings.kv_disk_path) // (len(sizes) * tp_size)
-    if settings.kv_disk_path and min(host, disk - DISK_BYTES_BESIDE_BLOCK) < max(sizes):
-        raise StartupError(
-            f"--swap-space or --kv-disk-space is too small for a block of {max(sizes) / (1 << 20):.3g} MiB"
-        )
-    return tuple((host // size, disk // (size + DISK_BYTES_BESIDE_BLOCK)) for size in sizes)
+class TierBytes(NamedTuple):
+    host: int = 0  # For each rank.
+    disk: int = 0  # For all of a worker's.
+
+    def blocks(self, needs: Needs, tp_size: int) -> tuple[tuple[int, int], ...]:
+        """See `Limits`. Two cache groups get half of each tier, so that a restart finds the same room."""
+        sizes = [size for size in (needs.block, needs.bounded_block) if size]
+        host, disk = self.host // len(sizes), self.disk // (len(sizes) * tp_size)
+        if self.disk and min(host, disk - DISK_BYTES_BESIDE_BLOCK) < max(sizes):
+            size = f"{max(sizes) / (1 << 20):.3g} MiB"
+            raise StartupError(f"--swap-space or --kv-disk-space is too small for a block of {size}")
+        return tuple((host // size, disk // (size + DISK_BYTES_BESIDE_BLOCK)) for size in sizes)
 
 
 def context_limit(settings: Settings, max_positions: int, pool_tokens: int) -> int:

@@ -36,6 +36,8 @@ from kvrelay.blocks import blocks_for, blocks_to_admit
 from kvrelay.priority_queue import PriorityQueue
 from kvrelay.step_time import StepTimes
 
+_LONG_REPLY, _REPLIES_TO_REMEMBER = 256, 16
+
 
 @dataclass
 class Decision:
@@ -94,6 +96,10 @@ class Scheduler:
         ] = {}  # Loading, receiving or paused: they have blocks, but take no steps.
         self.waiting_queues = {batch: PriorityQueue[Sequence]() for batch in (False, True)}
         self.prompt_tokens_computed = self.tokens_generated = self.preemptions = 0
+        self.clock = (
+            0.0  # The time of all steps so far. While any sequence runs, that keeps pace with real time.
+        )
+        self.usual_reply = float(_LONG_REPLY)  # The tokens after which recent replies stopped by themselves.
         self._in_flight: deque[_Step] = deque()
         # Running totals, so that no step walks the queue.
         self._waiting_tokens, self._waiting_blocks = Counter[bool](), Counter[bool]()  # By `batch`.
@@ -148,11 +154,18 @@ class Scheduler:
         self.waiting_queues[sequence.batch].add(sequence.key, sequence, sequence.order)
         self._count_waiting(sequence, +1)
 
+    def put_back(self, sequence: Sequence, tokens: int) -> None:
+        """Lets so many more tokens of other prompts go first."""
+        sequence.order = (sequence.order or 0) + tokens
+        if (queue := self.waiting_queues[sequence.batch]).remove(sequence.key):
+            queue.add(sequence.key, sequence, sequence.order)
+
     def admit(self, sequence: Sequence) -> bool:
         """Runs a waiting sequence, or begins to load its prefix, if there is room."""
         if not self.has_place(sequence) or self.blocks_short(sequence) > 0:
             return False
-        if not self._allocate(sequence, self.cache.longest_hit(sequence)):
+        hit = self.cache.longest_hit(sequence)
+        if self.cache.awaits_twin(sequence, len(hit.blocks)) or not self._allocate(sequence, hit):
             return False
         self._take_out(sequence.key)
         if sequence in self.cache.loads:
@@ -214,7 +227,10 @@ class Scheduler:
     def remove(self, key: str) -> None:
         """Does nothing for one that it refused or gave up."""
         if key in self.running or key in self.waiting or key in self.held:
-            self._take_out(key).become(ENDED)
+            (sequence := self._take_out(key)).become(ENDED)
+            if (reply := len(sequence) - sequence.prompt_length) > 1 and sequence.outgoing is KEPT:
+                reply = max(reply, _LONG_REPLY * (len(sequence) == sequence.max_length))
+                self.usual_reply += (reply - self.usual_reply) / _REPLIES_TO_REMEMBER
 
     def schedule(self) -> Decision:
         """Plans a step. One earlier step may still be in flight."""

@@ -37,6 +37,8 @@ def question_answer(name: str, question: Question) -> Json:
         "ttft_target_ms": 1e3 * terms.ttft_seconds,
         "tpot_target_ms": 1e3 * terms.tpot_seconds,
         "link_gb_per_second": terms.link_bytes_per_second / 1e9,
+        "swap_space_gib": terms.tiers.host / (1 << 30),
+        "kv_disk_space_gib": terms.tiers.disk / (1 << 30),
         "tokens": {name: getattr(lengths, name) for name in ("prompt", "output", "context", "longest")},
         "router_cores": router_cores(question.rate, lengths.prompt, lengths.output),
         "gpus": [*map(asdict, question.chips)],

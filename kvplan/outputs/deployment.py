@@ -12,8 +12,16 @@ from kvrelay.errors import StartupError
 from kvrelay.settings import Settings
 
 _PROCESSES_PER_ROUTER = 8
-_NOT_SIMULATED = {"gpu_memory_utilization", "num_kv_blocks", "block_size", "swap_space", "deterministic"}
-_PASSED_ON = ("hf_overrides", "dtype", "quantization", "kv_cache_dtype")
+_NOT_SIMULATED = {"gpu_memory_utilization", "num_kv_blocks", "block_size", "deterministic"}
+_PASSED_ON = (
+    "hf_overrides",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "swap_space",
+    "kv_disk_path",
+    "kv_disk_space",
+)
 
 
 def config_file(layout: Layout, settings: Settings) -> str:
@@ -91,8 +99,11 @@ def not_simulated(settings: Settings) -> list[str]:
 
 def _settings(layout: Layout, settings: Settings) -> dict[str, Any]:
     values = {"placement": layout.placement, **layout.limits._asdict()}
-    values |= settings.model_dump(include={"ttft_target_ms", "tpot_target_ms"})
-    values |= settings.model_dump(include=set(_PASSED_ON), exclude_defaults=True)
+    values |= {
+        "ttft_target_ms": settings.ttft_target_ms or 1e3 * settings.first_token_seconds,
+        "tpot_target_ms": settings.tpot_target_ms,
+    }
+    values |= settings.model_dump(mode="json", include=set(_PASSED_ON), exclude_defaults=True)
     return {name.replace("_", "-"): value for name, value in values.items()}
 
 

@@ -193,10 +193,13 @@ class Command(_message.Message):
         HAND_OFF_FIELD_NUMBER: _builtins.int
         ALONE_FIELD_NUMBER: _builtins.int
         PEER_PREFIX_FIELD_NUMBER: _builtins.int
+        WAITED_SECONDS_FIELD_NUMBER: _builtins.int
         hand_off: _builtins.bool
         """Stop after one token, and keep the KV for another worker to pull, until Release."""
         alone: _builtins.bool
         """Admit it only when nothing else runs, admit nothing beside it, and start it only on Resume."""
+        waited_seconds: _builtins.float
+        """Of its first-token target, what has passed in the router."""
         @_builtins.property
         def sequence(self) -> Global___SequenceSpec: ...
         @_builtins.property
@@ -210,10 +213,11 @@ class Command(_message.Message):
             hand_off: _builtins.bool = ...,
             alone: _builtins.bool = ...,
             peer_prefix: Global___PeerPrefix | None = ...,
+            waited_seconds: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["peer_prefix", b"peer_prefix", "sequence", b"sequence"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "hand_off", b"hand_off", "peer_prefix", b"peer_prefix", "sequence", b"sequence"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "hand_off", b"hand_off", "peer_prefix", b"peer_prefix", "sequence", b"sequence", "waited_seconds", b"waited_seconds"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -532,17 +536,21 @@ class Targets(_message.Message):
 
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PER_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    ARE_DEFAULTS_FIELD_NUMBER: _builtins.int
     first_token_seconds: _builtins.float
     per_token_seconds: _builtins.float
+    are_defaults: _builtins.bool
+    """The user set neither. Gaps are then only as short as costs little throughput and first-token time."""
     def __init__(
         self,
         *,
         first_token_seconds: _builtins.float = ...,
         per_token_seconds: _builtins.float = ...,
+        are_defaults: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_seconds", b"first_token_seconds", "per_token_seconds", b"per_token_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["are_defaults", b"are_defaults", "first_token_seconds", b"first_token_seconds", "per_token_seconds", b"per_token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVarTuple
 
+from kvengine.cache.tiers import Copy
 from kvengine.plan import Plan
 from kvsim.cluster.fake_device import Kv
 
@@ -36,4 +37,5 @@ class Hooks:
         self.lost: Hook[End] = Hook()
         self.step_began: Hook[Worker, Plan] = Hook()
         self.step_ran: Hook[Worker, Plan] = Hook()
+        self.copy_began: Hook[Worker, Copy] = Hook()
         self.piece_read: Hook[str, range, list[Kv]] = Hook()  # The source's key, positions and values.

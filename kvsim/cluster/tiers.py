@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, cast
 
 from kvengine.cache.limits import Limits
 from kvengine.cache.tiers import Copy, Place
@@ -26,6 +26,7 @@ class FakeTiers:
 
     def copy(self, copy: Copy) -> Awaitable[Copied]:
         node, done = self._node, asyncio.get_running_loop().create_future()
+        node.hooks.copy_began.fire(cast(Any, node), copy)
         end = node.clock.now
         seconds = node.timing.copy(node.address, copy)
         if DISK in (copy.source, copy.target):

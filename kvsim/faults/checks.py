@@ -7,7 +7,7 @@ from itertools import chain, product
 
 from kvengine.plan import Chunk, Plan
 from kvengine.sequence import SHARED
-from kvrelay.blocks import DISK, HOST, TIERS, in_bounded_group, short_hash
+from kvrelay.blocks import DEVICE, DISK, HOST, TIERS, in_bounded_group, short_hash
 from kvrelay.errors import AbortedError, UnavailableError
 from kvrelay.v1 import worker_pb2 as pb
 from kvsim.cluster.clients import CANCELLED, FINISHED, Clients, Completion, Ending
@@ -113,6 +113,9 @@ def _check_blocks(worker: Worker) -> None:
         raise ViolationError("blocks conserved", f"{worker.address} counts {pool._holders}, not {holders}")
     if pool.used + len(pool._blank) + len(pool._evictable) + len(pool._set_aside) != len(pool.generations):
         raise ViolationError("blocks conserved", f"{worker.address} has lost or doubled a free block")
+    for copy in scheduler.cache.tiers.copies:
+        if (copy.group, copy.target) == (0, DEVICE) and not holders.keys() >= set(copy.targets):
+            raise ViolationError("blocks conserved", f"{worker.address} has freed blocks under a load")
     for plan, *_ in worker.in_flight:
         for chunk in plan:
             if chunk.key not in scheduler.running and not set(chunk.blocks).issubset(of_steps):

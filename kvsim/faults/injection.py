@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from random import Random
 
+from kvengine.cache.tiers import Copy
 from kvengine.plan import Plan
+from kvrelay.blocks import DEVICE, DISK
 from kvsim.cluster.clients import Clients, Completion
 from kvsim.cluster.fake_device import expected_tokens
 from kvsim.cluster.hooks import Hook
@@ -13,7 +15,7 @@ from kvsim.cluster.transport import PULL
 from kvsim.cluster.worker import Worker
 from kvsim.cluster.world import World
 
-# After this, only killers do harm.
+# After this, only killers do harm, and for as long again the mishaps of loads.
 LAST_FAULT_AT = 0.8
 
 
@@ -24,6 +26,8 @@ class Faults:
         self.killers: dict[Completion, int] = {}
         self._world, self._clients, self._rng = world, clients, rng
         self._pull_failure_rate = rng.choice([0, 0, 0.03, 0.3])
+        self._load_mishap_rate = rng.choice([0, 0.1, 0.5])
+        world.hooks.copy_began.add(self._maybe_spoil_load)
         world.hooks.exited.add(self._restart)
         world.hooks.received.add(self._maybe_spoil_pull)
         world.hooks.step_ran.add(self._die_of_killers)
@@ -107,6 +111,27 @@ class Faults:
             source.transport.copies[end.far] = self._rng.choice([0, 2])
         else:
             self.injected.fire("broken pull", f"{end.node.address} {end.far_address}")
+            end.sever(0)
+
+    def _maybe_spoil_load(self, worker: Worker, copy: Copy) -> None:
+        """Loads are short and few, so a fault at a random time would hardly ever hit one."""
+        if (
+            copy.target != DEVICE
+            or self._world.clock.now > 2 * LAST_FAULT_AT
+            or self._rng.random() >= self._load_mishap_rate
+        ):
+            return
+        if copy.source == DISK and self._rng.random() < 0.5:
+            self.injected.fire("bad disk", worker.address)
+            worker.spec.disk.pop((copy.group, self._rng.choice(copy.sources)), None)
+        else:
+            router = self._rng.choice(self._world.routers or [None])
+            self._world.clock.after(0, self._cut_at_once, worker, router)
+
+    def _cut_at_once(self, worker: Worker, router: Router | None) -> None:
+        """The worker then frees all that the router gave it."""
+        for end in [end for end in worker.ends if router and end.far_address == router.address]:
+            self.injected.fire("router link cut", f"{end.far_address} {worker.address}")
             end.sever(0)
 
     def _die_of_killers(self, worker: Worker, plan: Plan) -> None:

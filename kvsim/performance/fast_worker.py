@@ -34,6 +34,7 @@ class _SparingState(WorkerState):
 
     def count_decoding(self, seconds: float) -> None:
         self._decode_seconds += seconds
+        self.scheduler.clock += seconds
 
     def skip_steps(self, steps: int) -> None:
         fast_forward(self.scheduler, steps, dict.fromkeys(self.scheduler.running, [0] * steps))

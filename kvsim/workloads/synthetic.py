@@ -4,12 +4,14 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 
 from kvsim.workloads.request import Request
 
 # Makes the request with this number, which arrives at this time.
 Mix = Callable[[int, float], Request]
+_AGENT_BLOCK_TOKENS, _OPENING_BLOCKS, _IDS_PER_TASK = 16, 32, 128
 
 
 def fixed(prompt_tokens: int, output_tokens: int) -> Mix:
@@ -34,6 +36,33 @@ def shifting(period_seconds: float) -> Mix:
     """Mostly prefill for one period, and mostly decode for the next."""
     phases = fixed(512, 16), fixed(32, 256)
     return lambda number, seconds: phases[int(seconds / period_seconds) % 2](number, seconds)
+
+
+def agents(count: int, seed: int) -> Mix:
+    """That many agents take turns. Each prompt is the agent's last, and a little more, until its task ends.
+
+    A task begins with one of two system prompts and a context of its own, of 512 tokens each.
+    """
+
+    @cache
+    def task(agent: int, index: int) -> list[tuple[int, int]]:
+        """Each turn's blocks beyond the system prompt, and its reply's tokens."""
+        draw = random.Random(f"agents {seed} {agent} {index}")
+        lengths = accumulate(
+            (draw.randint(2, 6) for _ in range(draw.randint(7, 15))), initial=_OPENING_BLOCKS
+        )
+        return [(blocks, draw.randint(8, 24)) for blocks in lengths]
+
+    def request(number: int, seconds: float) -> Request:
+        (turn, agent), index = divmod(number, count), 0
+        while turn >= len(task(agent, index)):
+            turn, index = turn - len(task(agent, index)), index + 1
+        blocks, reply = task(agent, index)[turn]
+        system, own = agent % 2 * _IDS_PER_TASK, (2 + index * count + agent) * _IDS_PER_TASK
+        ids = (*range(system, system + _OPENING_BLOCKS), *range(own, own + blocks))
+        return Request(number, seconds, len(ids) * _AGENT_BLOCK_TOKENS, reply, ids, _AGENT_BLOCK_TOKENS)
+
+    return request
 
 
 def retimed(requests: Sequence[Request]) -> Mix:

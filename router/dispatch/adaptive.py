@@ -11,9 +11,12 @@ from router.dispatch.reuse import Reuse, reuse_on
 from router.dispatch.workers import Route, WorkerView
 
 # Work outside a worker's role counts this much more, so the phases stay apart while that costs little.
-_OUT_OF_ROLE = 1.5
+_OUT_OF_ROLE = 1.1
+# Steps that mix the phases hide the reading of KV behind arithmetic, so a hand-off must gain this much.
+_HAND_OFF_GAIN = 1.3
 # Computing a prompt delays others too, so a cache hit is worth several times the time that it saves.
 _WORK_WEIGHT = 6
+# Loading a prefix delays nobody else, so it counts for this much less.
 _LOAD_DISCOUNT = 2
 # Most replies end long before `max_tokens`.
 _LIKELY_TOKENS = 128
@@ -57,7 +60,7 @@ def choose_adaptively(job: Job, able: Collection[WorkerView]) -> Route | None:
         if fits_both and work <= forecast.per_token_seconds:
             continue
         if target := next((one for one in destinations.get(worker.kv_id, ()) if one is not worker), None):
-            later = forecast.transfer_seconds(worker, target) + tokens * gaps[target]
+            later = forecast.transfer_seconds(worker, target) + tokens * gaps[target] * _HAND_OFF_GAIN
             if (rank := (first + later, worker.sequences)) < best and worker.has_room(
                 prefill := reuse.demand(job, reply=False)
             ):
@@ -80,7 +83,7 @@ class _Forecast:
     def __init__(self, job: Job) -> None:
         self._job, self._length, targets = job, job.length, job.sequence.targets
         self._first_token_seconds = targets.first_token_seconds
-        self.per_token_seconds = targets.per_token_seconds
+        self.per_token_seconds, self._has_defaults = targets.per_token_seconds, targets.are_defaults
 
     def gap_on(self, worker: WorkerView, *, is_there: bool = False) -> float:
         """The time between the job's tokens if it decoded there, weighted by how welcome it is."""
@@ -97,14 +100,13 @@ class _Forecast:
         return gap + _CROWDED * crowding if crowding > 0 else gap
 
     def work_on(self, worker: WorkerView, reuse: Reuse) -> float:
-        """A load delays nobody else, so it counts for less than computing."""
         return worker.cost.chunk(reuse.cached, self._length - reuse.cached) + reuse.seconds / _LOAD_DISCOUNT
 
     def first_token_on(self, worker: WorkerView, reuse: Reuse, work: float) -> float:
         """The weighted time to it. Infinite if the worker should not have the prompt yet."""
         cost, new, step = worker.cost, self._length - reuse.cached, worker.decode_seconds
         # Beside streams, prompts get only part of each step.
-        stretch = 1 + step / cost.slack(step, self.per_token_seconds) if worker.streams else 1
+        stretch = 1 + step / self._slack_on(worker) if worker.streams else 1
         wait = worker.tokens_ahead_of(new) * cost.token * stretch if worker.prompt_tokens else 0
         # A worker holds no more than it can start in good time, so that the router's queue decides the rest.
         excess = wait - self._first_token_seconds / 2
@@ -114,6 +116,11 @@ class _Forecast:
             return math.inf
         first = (wait + step + work * stretch) * (_OUT_OF_ROLE if worker.role == "decode" else 1)
         return first + (_WORK_WEIGHT - 1) * work
+
+    def _slack_on(self, worker: WorkerView) -> float:
+        if self._has_defaults:
+            return worker.cost.efficient_slack(worker.decode_seconds, worker.info.max_step_tokens)
+        return worker.cost.slack(worker.decode_seconds, self.per_token_seconds)
 
     def transfer_seconds(self, source: WorkerView, target: WorkerView) -> float:
         pause = self._length * target.link_lag.get(source.id, 0) + target.decode_seconds

@@ -264,6 +264,7 @@ class Dispatcher:
             submit = self._command(owner).submit
             submit.hand_off, submit.alone = owner.hands_off, owner.isolated
             submit.sequence.CopyFrom(job.sequence)
+            submit.waited_seconds = self._now - job.submitted_at
             if peer := route.peer:
                 submit.peer_prefix.addresses.extend(peer.addresses)
                 submit.peer_prefix.blocks = (job.length - route.demand.prompt_tokens) // peer.block_size

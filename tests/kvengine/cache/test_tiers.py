@@ -22,7 +22,7 @@ class Bench:
         self.holds, self.fails, self.seconds = (lambda copy: False), (lambda copy: False), 0
 
     def add(self, token, length=41, reply=1):
-        key = f"{token} {self.scheduler.tokens_generated}"
+        key = f"{token} {length} {self.scheduler.tokens_generated}"
         self.scheduler.add(one := Sequence(key, [token] * length, length, Sampling(max_tokens=reply, seed=0)))
         return one
 
@@ -73,7 +73,7 @@ def test_streams_go_on_while_a_prompt_waits_for_copies_that_never_end():
     assert bench.cache.pool.used
     for copy in bench.held:
         bench.finish(copy)
-    assert not (bench.cache.pool.used or bench.scheduler.backlog_tokens)
+    assert bench.cache.pool.used == bench.scheduler.backlog_tokens == 0
 
 
 @pytest.mark.parametrize(("tier", "sizes"), [(HOST, (60, 0)), (DISK, (20, 90))])
@@ -97,6 +97,15 @@ def test_a_preempted_sequence_loads_what_it_had_computed():
         assert bench.scheduler.preemptions == 1
         computed.append(bench.scheduler.prompt_tokens_computed - 64)
     assert computed[1] <= 12 < 40 <= computed[0]
+
+
+def test_prompts_with_one_prefix_load_it_once():
+    bench = Bench(host=60, blocks=30)
+    bench.serve(1, 2, 3, 4)
+    both = [bench.add(1), bench.add(1, length=42)]
+    while not all(one.finished for one in both):
+        bench.step()
+    assert bench.tiers.blocks_in == 10
 
 
 def test_a_stuck_disk_leaves_half_of_host_memory_in_use():

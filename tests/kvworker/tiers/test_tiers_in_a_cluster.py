@@ -147,7 +147,7 @@ async def test_no_tenant_finds_anothers_blocks_on_the_disk(tiny, tmp_path, expec
         node = await cluster.add_worker("decode", **on_disk(tmp_path))
         client, http = await cluster.add_router()
         assert await in_turn(client, cache_salt="another") == (expected, 0)
-        assert not (node.reused.total() or node.state.tiers.blocks_in)
+        assert node.reused.total() == node.state.tiers.blocks_in == 0
         assert (await in_turn(client))[1] == 144
         (await http.post("/reset_prefix_cache")).raise_for_status()
         await until(lambda: not any(one.stat().st_size for one in tmp_path.glob("*/0/*")))

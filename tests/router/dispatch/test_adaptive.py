@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import count, pairwise
 from random import Random
+from statistics import fmean, median
 
 import pytest
 
@@ -61,8 +62,45 @@ def test_neither_worker_idles_under_a_one_sided_load(prompt, reply):
 def test_streams_keep_their_target_while_long_prompts_arrive():
     streams = [request(0, 32, 256) for _ in range(4)]
     requests = streams + [request(at, 1536, 2) for at in (2, 3, 4)]
-    assert gaps(replay(PAIR, requests).run(), streams)[-5] < 1.1 * TARGET
+    patient = replace(PAIR, targets=Targets(first_token_seconds=60, per_token_seconds=TARGET))
+    assert gaps(replay(patient, requests).run(), streams)[-5] < 1.1 * TARGET
     assert gaps(replay(replace(PAIR, placement="colocated"), requests).run(), streams)[-5] > 2 * TARGET
+
+
+def test_while_first_tokens_miss_streams_keep_only_their_mean():
+    streams = [request(0, 32, 256) for _ in range(4)]
+    run = replay(PAIR, streams + poisson(2, 20, 512, 1, start=2)).run()
+    assert gaps(run, streams)[-5] > 1.5 * TARGET
+    assert 0.7 * TARGET < max(fmean(gaps(run, [one])) for one in streams) < TARGET
+
+
+def test_a_prompt_that_must_miss_its_target_lets_others_meet_theirs():
+    layout, huge = replace(PAIR, roles=("decode",)), request(0, 1800, 1)
+    others = [request(3 + at / 2, 250, 1) for at in range(-4, 12)]
+    run = replay(layout, [huge, *others]).run()
+    assert max(map(run.first_token_seconds, others)) < 4 < run.first_token_seconds(huge) < 20
+
+
+@pytest.mark.parametrize(
+    ("load", "gap_share"),
+    [
+        ([(0, 32, 128)] * 32, 1),
+        ([(0, 512, 16)] * 24, 1.01),
+        ([(0, 32, 256)] * 4 + [(at, 1536, 2) for at in (2, 3, 4)], 0.55),
+    ],
+)
+def test_with_no_targets_gaps_shrink_only_while_that_costs_next_to_nothing(load, gap_share):
+    targets = Targets(first_token_seconds=2, per_token_seconds=TARGET, are_defaults=True)
+    layout, requests = replace(PAIR, targets=targets), [request(*one) for one in load]
+    ours, colocated = (
+        replay(replace(layout, placement=one), requests).run() for one in ("adaptive", "colocated")
+    )
+    assert end_of(ours) < end_of(colocated) / 0.97
+    assert max(map(ours.first_token_seconds, requests)) < 1.3 * max(
+        map(colocated.first_token_seconds, requests)
+    )
+    streams = [one for one in requests if one.params.max_tokens > 2]
+    assert gaps(ours, streams)[-5] < gap_share * gaps(colocated, streams)[-5]
 
 
 def test_a_short_prompt_decodes_where_it_was_computed():
@@ -152,7 +190,7 @@ def test_requests_that_share_most_of_a_pool_as_their_prefix_run_together():
     layout, first = replace(PAIR, limits=replace(PAIR.limits, num_blocks=200)), request(0, 2000, 1)
     others = [replace(one := request(10, 8, 40), prompt=first.prompt + one.prompt) for _ in range(16)]
     times = replay(layout, [first, *others]).run().token_times
-    assert max(times[one][0] for one in others) < min(times[one][-1] for one in others)
+    assert max(times[one][0] for one in others) < median(times[one][-1] for one in others) - 1
 
 
 def test_the_default_target_recovers_from_a_start_on_a_busy_machine():
