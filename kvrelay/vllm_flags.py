@@ -19,6 +19,7 @@ def _each(names: str, arity: Arity, refusal: str = "", harmless: str = "") -> di
 # vllm_settings.py turns these into settings.
 TRANSLATED = {
     **_each("data-parallel-size num-gpu-blocks-override shutdown-timeout rope-scaling rope-theta", "one"),
+    **_each("kv-offloading-size", "one"),
     **_each("speculative-config spec-method spec-model spec-tokens structured-outputs-config", "one"),
     **_each("disable-log-requests enable-log-requests disable-frontend-multiprocessing", "none"),
 }
@@ -61,7 +62,7 @@ WITHOUT_EFFECT = {
     **_each(
         """scheduling-policy long-prefill-token-threshold max-num-partial-prefills max-long-partial-prefills
         max-num-scheduled-tokens num-scheduler-steps stream-interval kv-cache-memory-bytes
-        prefix-caching-hash-algo kv-offloading-size kv-offloading-backend cpu-offload-gb offload-backend""",
+        prefix-caching-hash-algo kv-offloading-backend cpu-offload-gb offload-backend""",
         "one",
     ),
     # Other ways to divide the same work among the same GPUs.

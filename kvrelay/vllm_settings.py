@@ -46,6 +46,7 @@ class Translation:
         self._rope()
         self._structured_outputs()
         self._request_logs()
+        self._kv_offloading()
         if starts_workers:
             self._worker_counts()
         for theirs, ours in _RENAMED.items():
@@ -67,6 +68,16 @@ class Translation:
             shown = f" {value}" if flag.harmless else ""  # Only a choice is sure to be no secret.
             raise StartupError(f"{flag_of(name)}{shown} is not supported: {flag.refusal}")
         self.without_effect.append(flag_of(f"no_{name}" if is_off else name))
+
+    def _kv_offloading(self) -> None:
+        """vLLM counts it for all the ranks together, and its own swap space does nothing."""
+        if (size := self.values.pop("kv_offloading_size", None)) is not None:
+            try:
+                self.values["swap_space"] = float(size) / int(self.values.get("tensor_parallel_size") or 1)
+            except (TypeError, ValueError, ZeroDivisionError):
+                raise StartupError(
+                    "--kv-offloading-size and --tensor-parallel-size must be numbers above 0"
+                ) from None
 
     def _negations(self) -> None:
         """vLLM's config files turn a switch off as `no-enable-prefix-caching: true`."""

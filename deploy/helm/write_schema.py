@@ -180,6 +180,7 @@ def values_schema() -> Schema:
         gpuResourceName=gpu_resource,
         maxSurge=_count(0),
         sharedMemory=_TEXT,
+        kvDisk=_fields("emptyDir ephemeral hostPath persistentVolumeClaim csi nfs") | {"maxProperties": 1},
         runtimeClassName=_TEXT,
         image=_only(**image),
         resources=_only(**amounts, claims=_list(_fields("request", required="name"))),

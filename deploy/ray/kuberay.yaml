@@ -37,6 +37,10 @@ spec:
               image: YOUR_IMAGE
               resources:
                 limits: {cpu: "4", memory: 48Gi, nvidia.com/gpu: "1"}
+              volumeMounts:
+                - {name: kv-disk, mountPath: /tmp/kv-disk}
+          volumes:
+            - {name: kv-disk, emptyDir: {}}
     - groupName: decode
       replicas: 1
       minReplicas: 1

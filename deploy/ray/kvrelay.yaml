@@ -6,6 +6,8 @@ prefill-workers: 1
 decode-workers: 1
 ttft-target-ms: 500
 tpot-target-ms: 30
+swap-space: 8
+kv-disk-path: /tmp/kv-disk  # On each worker's node.
 
 ray:
   wait_for_nodes: true  # Ray's autoscaler adds them.

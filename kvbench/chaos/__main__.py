@@ -23,6 +23,7 @@ def main() -> int:
     )
     parser.add_argument(
         "--width",
+        dest="tp_size",
         type=int,
         choices=[1, 2, 4],
         default=1,

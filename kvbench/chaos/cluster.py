@@ -40,6 +40,7 @@ class Cluster(ExitStack):
             "KVRELAY_CLUSTER_TOKEN": secrets.token_hex(),
         }
         self._totals: dict[tuple[Part, int], Status] = {}
+        self._rows: dict[str, Status] = {}
         flags = ["--bind", site.host, "--requirepass", password, "--save", "", "--dir", logs]
         if redis_pem:
             flags += ["--port", 0, "--tls-port", site.port, "--tls-auth-clients", "no"]
@@ -75,6 +76,7 @@ class Cluster(ExitStack):
             status = self._totals[router, pid] = self.clients[router].status(timeout=2)
         except KvrelayError:
             return None
+        self._rows |= {row["id"]: row for row in status["workers"]}
         return status
 
     def view(self, router: Part, worker: Part) -> Status | None:
@@ -85,6 +87,9 @@ class Cluster(ExitStack):
     def total(self, counter: str) -> int:
         """Over every router there has been, as each last reported it."""
         return sum(status[counter] for status in self._totals.values())
+
+    def workers_total(self, counter: str) -> int:
+        return sum(row.get(counter, 0) for row in self._rows.values())
 
     def wait_until_whole(self) -> None:
         def is_whole() -> bool:

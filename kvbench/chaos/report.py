@@ -19,6 +19,7 @@ class Report:
     busy_victims: int = 0
     failovers: int = 0
     migrations: int = 0
+    reused: dict[str, int] = field(default_factory=dict)  # Prompt tokens, by where they were cached.
     seconds: dict[str, float] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
@@ -34,6 +35,7 @@ class Report:
             counts = [f"{kind} {n}" for (whose, kind), n in sorted(self.faults.items()) if whose == target]
             lines.append(f"  {target}: {', '.join(counts)}")
         lines.append(f"failovers: {self.failovers}, migrations: {self.migrations}")
+        lines.append("tokens from: " + ", ".join(f"{tier} {count}" for tier, count in self.reused.items()))
         lines.append("time: " + ", ".join(f"{phase} {time:.0f} s" for phase, time in self.seconds.items()))
         lines += self.problems[:_PROBLEMS_SHOWN]
         return "\n".join([*lines, f"FAILED: {len(self.problems)} problem(s)" if self.problems else "PASSED"])

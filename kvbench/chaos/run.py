@@ -19,8 +19,8 @@ from kvrelay.errors import KvrelayError
 
 log = logging.getLogger(__name__)
 
-# Few enough blocks that a wave fills a pool.
-_WORKER_FLAGS = ("--num-kv-blocks", 384, "--kv-transport", "grpc")
+# Few enough blocks that a wave fills a pool, and host memory too.
+_WORKER_FLAGS = ("--num-kv-blocks", 384, "--kv-transport", "grpc", "--swap-space", 0.002)
 _UNDISTURBED_AT_ONCE = 48
 _RETRY_SECONDS = 60
 _SETTLE_SECONDS = 15
@@ -53,6 +53,8 @@ def run_chaos(
                         name,
                         name.partition("-")[0],
                         *_WORKER_FLAGS,
+                        "--kv-disk-path",
+                        folder / "kv",
                         "--tensor-parallel-size",
                         tp_size,
                         *worker_flags,
@@ -70,6 +72,9 @@ def run_chaos(
         except KvrelayError as error:
             report.problems.append(str(error))
         report.failovers, report.migrations = cluster.total("failovers"), cluster.total("migrations")
+        report.reused = {
+            one: cluster.workers_total(f"prompt_tokens_from_{one}") for one in ("host", "disk", "peer")
+        }
     crashed = [part.log.name for part in cluster.parts if b"Traceback" in part.log.read_bytes()]
     report.problems += [f"{name} has a traceback" for name in crashed]
     return report

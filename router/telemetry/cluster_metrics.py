@@ -22,6 +22,10 @@ _WORKER_GAUGES = {
     "kv_blocks_total": "Blocks in the pool.",
     "bounded_blocks_used": "Blocks of windows, or slots of state, that sequences hold.",
     "bounded_blocks_total": "Those in their pool.",
+    "host_blocks_cached": "Blocks in host memory.",
+    "host_blocks_total": "Blocks that it has room for.",
+    "disk_blocks_cached": "Blocks on disk.",
+    "disk_blocks_total": "Blocks that it has room for.",
     "utilization": "Share of the last second in which a step ran on the GPU or CPU.",
     "bandwidth_bytes_per_second": "Weights and KV that the last second's steps had to read, over their time.",
     "batch_size": "Mean sequences per step in the last second.",
@@ -34,8 +38,8 @@ _WORKER_COUNTERS = {
     "guesses_accepted": "Those that were accepted.",
     "kv_bytes_sent": "KV sent to other workers.",
     "kv_bytes_received": "KV received from other workers.",
-    "kv_blocks_swapped_out": "Blocks of preempted sequences copied to host memory.",
-    "kv_blocks_swapped_in": "Those copied back.",
+    "kv_blocks_swapped_out": "Blocks copied to host memory.",
+    "kv_blocks_swapped_in": "Blocks copied back, from there or from disk.",
     "kv_transport_fallbacks": "Links for which auto found nothing better than gRPC.",
 }
 _VLLM_WORKER_COUNTERS = {
@@ -116,5 +120,8 @@ class ClusterCollector(Collector):
             "Prompt tokens, by where their KV came from.",
             computed="prompt_tokens_computed",
             prefix_cache="prompt_tokens_cached",
+            host="prompt_tokens_from_host",
+            disk="prompt_tokens_from_disk",
+            peer="prompt_tokens_from_peer",
             transfer="prompt_tokens_received",
         )

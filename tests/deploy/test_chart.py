@@ -165,6 +165,18 @@ def test_shared_memory_is_sized_by_the_values():
     assert volume in pod(objects, "decode")["volumes"]
 
 
+def test_a_pool_keeps_its_kv_on_the_volume_that_it_is_given():
+    objects = rendered(REQUIRED | {"decode.kvDisk.persistentVolumeClaim.claimName": "kv"})
+    for component, has_disk in (("decode", True), ("prefill", False)):
+        own, volume = (
+            container(objects, component),
+            {"name": "kv-disk", "persistentVolumeClaim": {"claimName": "kv"}},
+        )
+        assert (volume in pod(objects, component)["volumes"]) == has_disk
+        assert ({"name": "kv-disk", "mountPath": "/kv-disk"} in own["volumeMounts"]) == has_disk
+        assert ({"name": "KVRELAY_KV_DISK_PATH", "value": "/kv-disk"} in own["env"]) == has_disk
+
+
 def test_no_service_sets_variables_and_kvrelay_is_not_process_one(plain):
     for component in MEMBERS:
         assert pod(plain, component)["enableServiceLinks"] is False

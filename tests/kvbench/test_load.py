@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from dataclasses import replace
 
 import pytest
@@ -315,3 +315,14 @@ async def test_plot_refuses_what_it_cannot_draw(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(StartupError, match="`plot` extra"):
         await bench("plot", path)
+
+
+async def test_an_agent_pauses_after_each_reply_and_then_finds_its_prefix_cached(cluster):
+    load = Plan(Options("agents", concurrency=2, requests=6, length_scale=0.1)).load()
+    async with aclosing(GrpcServer(cluster.address, KEY)) as server:
+        await (run := Run(replace(load, pause_seconds=0.01), LAX)).send(await Sender.connect(server))
+    turns = sorted(run.outcomes, key=lambda outcome: outcome.request.number)
+    assert len(turns) == 6
+    for earlier, later in zip(turns, turns[2:], strict=False):
+        assert later.sent > earlier.arrivals[-1]
+        assert later.cached_tokens >= 96

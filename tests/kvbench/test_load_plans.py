@@ -171,3 +171,13 @@ def test_the_search_ends_within_five_percent_or_at_the_end_of_its_range(limit, f
         verdicts[rate] = rate <= limit
     assert found / 1.05 <= max((rate for rate in verdicts if verdicts[rate]), default=0) <= found
     assert len(verdicts) <= 11
+
+
+def test_an_agents_prompt_goes_on_from_its_last_until_its_task_ends():
+    load = Plan(Options("agents", concurrency=3, length_scale=0.5)).load()
+    prompts = [load.mix(number, 0).prompt(range(9999)) for number in range(3 * 17)]
+    goes_on = [later[: len(one)] == one for one, later in zip(prompts, prompts[3:], strict=False)]
+    assert all(goes_on[: 3 * 7])
+    assert not all(goes_on)
+    assert prompts[0][:256] == prompts[2][:256] != prompts[1][:256]
+    assert prompts[0][256:] != prompts[2][256:]

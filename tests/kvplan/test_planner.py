@@ -10,6 +10,7 @@ import pytest
 from kvbench.batching.comparison import Mix, compare
 from kvbench.batching.policies import POLICIES, next_batch
 from kvbench.engine.profiling import fit_rates
+from kvengine.cache.sizing import TierBytes
 from kvengine.hardware import Share
 from kvengine.platform.cores import Cores
 from kvplan.candidates import Candidates
@@ -200,6 +201,16 @@ def test_a_traces_prefixes_are_shared_within_one_pass_of_it_only():
     result = Trial(layout("colocated", 0, 1), TERMS, trace.at_rate(0.5, 4)).run()
     assert result.cached_share == pytest.approx(0.25, abs=0.01)
     assert trace.lengths().uncached == 768
+
+
+@pytest.mark.parametrize("tiers", [TierBytes(host=64 << 30), TierBytes(16 << 30, 200 << 30)])
+def test_tiers_keep_the_prefixes_that_the_gpu_cannot(tiers):
+    turns = [Request(number, 4 * number, 30_001, 2, (number % 16,), 30_000) for number in range(32)]
+    shares = [
+        Trial(layout("adaptive", 0, 1), Terms(60, 1, 25e9, one), turns, 16).run().cached_share
+        for one in (TierBytes(), tiers)
+    ]
+    assert shares[0] < 0.1 < 0.9 < shares[1]
 
 
 def test_candidates_cover_widths_unlike_pools_and_large_fleets():

@@ -72,6 +72,8 @@ prefill:
   maxSurge: 0
   # The size of /dev/shm, which NCCL uses. It counts against the Pod's memory.
   sharedMemory: 1Gi
+  # A volume for the KV disk tier, as a Pod's spec gives it, without a name: `emptyDir: {}`, say.
+  kvDisk: {}
   settings: {}
   env: []  # UCX's and NCCL's variables go here.
   resources: {}  # RDMA devices go here, under `limits`.
@@ -96,6 +98,7 @@ decode:
   gpus: 0
   maxSurge: 0
   sharedMemory: 1Gi
+  kvDisk: {}
   settings: {}
   env: []
   resources: {}
@@ -112,6 +115,7 @@ throughput:
   gpus: 0
   maxSurge: 0
   sharedMemory: 1Gi
+  kvDisk: {}
   settings: {}
   env: []
   resources: {}

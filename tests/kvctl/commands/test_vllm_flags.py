@@ -58,6 +58,7 @@ def own_logs(monkeypatch):
         ("m --max-model-len -1", {"max_model_len": None}),
         ("m --dtype half --kv-cache-dtype fp8_e4m3", {"dtype": "float16", "kv_cache_dtype": "fp8"}),
         ("m --num-gpu-blocks-override 9", {"num_kv_blocks": 9}),
+        ("m --kv-offloading-size 9 -tp 2", {"swap_space": 4.5, "tensor_parallel_size": 2}),
         ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("--enable_prefix_caching m", {"enable_prefix_caching": True}),
         ("m --disable-log-requests", {"log_level": "warning"}),

@@ -121,7 +121,7 @@ async def test_the_figures_are_those_of_the_cluster(browser, shared):
         for worker in status["workers"]:
             expected = {"count": "1 worker", "id": worker["id"], "device": "cpu", "state": ""}
             expected |= {"running": "0", "waiting": "0", "blocks": "0 of 64 blocks"}
-            for source in ("computed", "cached", "received"):
+            for source in ("computed", "cached", "from_host", "from_disk", "from_peer", "received"):
                 expected[source] = f"{worker[f'prompt_tokens_{source}']:,}"
             assert expected.items() <= (await fields(page, f"#{worker['role']}")).items()
         transfers = await fields(page, "#transfers")

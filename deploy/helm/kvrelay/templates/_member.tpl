@@ -71,6 +71,9 @@ volumes:
   {{- with $sharedMemory }}
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote . }}}}
   {{- end }}
+  {{- with $own.kvDisk }}
+  - {{ merge (dict "name" "kv-disk") . | toJson }}
+  {{- end }}
   {{- range $name, $secret := $secrets }}
   {{- if $secret }}
   - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
@@ -81,6 +84,9 @@ mounts:
   - {name: models, mountPath: /models}
   {{- if $sharedMemory }}
   - {name: shm, mountPath: /dev/shm}
+  {{- end }}
+  {{- if $own.kvDisk }}
+  - {name: kv-disk, mountPath: /kv-disk}
   {{- end }}
   {{- range $name, $secret := $secrets }}
   {{- if $secret }}

@@ -8,6 +8,7 @@
 {{- /* Not `auto`, under which a worker that cannot see its GPU would serve from the CPU. */}}
 {{- $_ := set $settings "device" (ternary "cpu" "cuda" (empty (include "kvrelay.hasGpu" .))) }}
 {{- if gt (int $own.gpus) 1 }}{{ $_ := set $settings "tensor-parallel-size" $own.gpus }}{{ end }}
+{{- if $own.kvDisk }}{{ $_ := set $settings "kv-disk-path" "/kv-disk" }}{{ end }}
 {{- end }}
 {{- range list $.Values.settings $own.settings }}
 {{- range $name, $value := . }}

@@ -44,7 +44,7 @@ class Pool {
   #showSources(workers) {
     const sources = this.#section.querySelector(".sources");
     sources.hidden = !workers.length;
-    ["computed", "cached", "received"].forEach((source, index) => {
+    ["computed", "cached", "from_host", "from_disk", "from_peer", "received"].forEach((source, index) => {
       const tokens = total(workers, `prompt_tokens_${source}`);
       fill(sources, { [source]: count(tokens) });
       sources.querySelector(".shares").children[index].style.flexGrow = tokens;
