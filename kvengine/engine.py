@@ -38,6 +38,7 @@ from kvengine.runners.drafter import Drafter
 from kvengine.sampling.logits_processor import LogitsProcessor
 from kvengine.sampling.params import Sampling
 from kvrelay.errors import StartupError, explained
+from kvrelay.files import expanded
 from kvrelay.settings import Settings
 from kvrelay.tokenizer_id import tokenizer_id
 from kvrelay.vocabulary import Vocabulary
@@ -64,6 +65,7 @@ class Engine:
     numerics_id: str
     drafter: Drafter | None
     kv_disk_path: Path | None
+    kv_disk_bytes: int
 
 
 def checked_spec(
@@ -124,6 +126,8 @@ def _build(
         fp8_activations=fp8,
     )
 
+    if settings.kv_disk_space != Settings.model_fields["kv_disk_space"].default and not settings.kv_disk_path:
+        log.warning("--kv-disk-space has no effect without --kv-disk-path")
     swap_bytes = settings.swap_bytes
     if swap_bytes and swap_bytes > share.memory_bytes - HOST_RUNTIME_BYTES:
         raise StartupError(
@@ -250,7 +254,8 @@ def _build(
         kv_id=ids.kv,
         numerics_id=ids.numerics,
         drafter=drafter,
-        kv_disk_path=settings.kv_disk_path and settings.kv_disk_path.expanduser(),
+        kv_disk_path=settings.kv_disk_path and expanded(settings.kv_disk_path),
+        kv_disk_bytes=settings.disk_bytes,
     )
 
 

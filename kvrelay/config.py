@@ -92,6 +92,10 @@ def check_settings(values: dict[str, Any]) -> Settings:
         settings.host = "0.0.0.0"  # Every address, on a machine whose kernel has no IPv6.
     if settings.activation_quantization == "fp8" and settings.quantization in ("int8", "int4"):
         raise StartupError(f"--activation-quantization fp8 needs FP8 weights, not {settings.quantization}")
+    if settings.kv_disk_path and not settings.enable_prefix_caching:
+        raise StartupError(
+            "--kv-disk-path keeps a prefix cache, so it cannot go with --no-enable-prefix-caching"
+        )
     if "eos_token_id" in settings.hf_overrides:
         raise StartupError("--hf-overrides cannot change eos_token_id; send stop_token_ids with each request")
     if settings.prefill_workers + settings.decode_workers == 0:

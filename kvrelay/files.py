@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,11 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 _CHECK_SECONDS = 1.0
+
+
+def expanded(path: str | Path) -> Path:
+    """As a shell would: `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from kvrelay.files import expanded
+
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Pool = Literal["prefill", "decode", "throughput"]
 POOLS: tuple[Pool, ...] = get_args(Pool)
@@ -231,9 +233,12 @@ class WorkerSettings(ClusterSettings):
         None, ge=1, le=1 << 20, description="In place of --max-num-batched-tokens, in the throughput pool."
     )
     swap_space: float = Field(
-        0, ge=0, le=1e4, description="GiB of host memory in each worker, for KV that its device evicts."
+        0,
+        ge=0,
+        le=1e4,
+        description="GiB of host memory for each rank's evicted KV; 0 means 1 with --kv-disk-path.",
     )
-    kv_disk_path: Path | None = Field(
+    kv_disk_path: Annotated[Path | None, BeforeValidator(lambda v: v or None)] = Field(
         None, description="A folder for evicted KV, which outlives restarts. Workers may share it."
     )
     kv_disk_space: float = Field(16, gt=0, le=1e6, description="GiB that each worker may use there.")
@@ -302,7 +307,7 @@ class Settings(WorkerSettings, RouterSettings):
     @property
     def generation_folder(self) -> Path | None:
         is_folder = self.generation_config not in ("auto", "vllm")
-        return Path(self.generation_config).expanduser() if is_folder else None
+        return expanded(self.generation_config) if is_folder else None
 
     @property
     def public_name(self) -> str:

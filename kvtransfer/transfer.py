@@ -35,6 +35,7 @@ class Pull:
     key: str
     addresses: tuple[str, ...]  # Of the source's ranks.
     want: Want
+    most_seconds: float | None = None
 
 
 def regions(

@@ -102,9 +102,12 @@ class Transfers:
         blocks, started = receiver.blocks_for_pull(pull.key), clock()
         others = [link.ask("fetch", pull, blocks) for link in self._followers]
         try:
-            _, *sizes = await all_or_none(
-                self._receive_kv(pull, partial(receiver.accept_piece, pull.key)), *others
-            )
+            async with asyncio.timeout(pull.most_seconds):
+                _, *sizes = await all_or_none(
+                    self._receive_kv(pull, partial(receiver.accept_piece, pull.key)), *others
+                )
+        except TimeoutError:
+            raise TransferError("the source is too slow") from None
         finally:
             receiver.time_pull(pull.key, clock() - started)
         self._fetching.pop(pull.key, None)

@@ -119,7 +119,7 @@ class Worker(stubs.WorkerServiceServicer):
         self._transfers = Transfers(
             shards_of(engine), self._store, self.state, self._changes, transport, followers
         )
-        self._copies = Copies(self._store, self.state, self._changes, followers)
+        self._copies = Copies(self._store, self.state, self._follow_up, followers)
         self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
         token_bytes = [one.token_bytes * engine.rank.tp_size for one in geometries]
         self._meter = Meter(engine.step_weight_bytes, token_bytes, limits.window, time.monotonic())
@@ -195,15 +195,12 @@ class Worker(stubs.WorkerServiceServicer):
             return reader.submit(lambda: launched.result()())
 
         while True:
+            self._copies.check()
             plan = self.state.plan_step()
-            self._transfers.cancel_released()
-            self._copies.start_new()
-            for pull in self.state.take_pulls():
-                self._transfers.start(pull)
+            self._follow_up()
             if plan:
                 self._meter.step_began(time.monotonic())
                 in_flight.append((plan, asyncio.wrap_future(start(plan))))
-            self._changes.announce()
             if not in_flight:
                 await self._changes.wait()
             elif not (runner.overlaps and plan and len(in_flight) == 1):
@@ -243,7 +240,14 @@ class Worker(stubs.WorkerServiceServicer):
 
     def _after_commands(self) -> None:
         self._preparer.catch_up()
+        self._follow_up()
+
+    def _follow_up(self) -> None:
+        """Stops and starts the copies and transfers that the last decisions call for."""
         self._transfers.cancel_released()
+        self._copies.start_new()
+        for pull in self.state.take_pulls():
+            self._transfers.start(pull)
         self._changes.announce()
 
     def _load(self) -> pb.WorkerLoad:

@@ -12,6 +12,9 @@ from kvrelay.blocks import KvGeometry, KvRegion
 from kvrelay.v1 import worker_pb2 as pb
 from kvtransfer.transfer import IncomingTransfer, Pull, Want, WithdrawnError
 
+# Beyond the time to compute the prefix. A peer whose device hangs still answers pings.
+_PATIENCE_SECONDS = 5.0
+
 
 @dataclass
 class _Peer:
@@ -54,9 +57,9 @@ class LoadingSequences:
             (group, tokens, hashes, _), peer = load.fetches[0], self._peers[sequence.key]
             self.incoming[sequence.key] = IncomingTransfer(self._geometries[group], tokens)
             peer.tokens += len(tokens) * (not group)
-            return Pull(
-                sequence.key, peer.addresses, Want("", self._kv_id, tokens, None, group, tuple(hashes))
-            )
+            seconds = _PATIENCE_SECONDS + self._scheduler.step_times.cost.chunk(0, tokens.stop)
+            want = Want("", self._kv_id, tokens, None, group, tuple(hashes))
+            return Pull(sequence.key, peer.addresses, want, seconds)
         else:
             self._end(sequence, has_failed=load.has_failed)
         return None
@@ -85,6 +88,8 @@ class LoadingSequences:
     def _end(self, sequence: Sequence, *, has_failed: bool) -> None:
         key, peer, sequence.peer_blocks = sequence.key, self._peers.get(sequence.key), 0
         if sequence.status is LOADING:
+            if peer and peer.is_prefetch:  # They are no prompt's.
+                self._scheduler.cache.loads[sequence].tokens.clear()
             self._scheduler.end_load(sequence, has_failed=has_failed)
         if peer and peer.is_prefetch:
             self._report(pb.Event(key=key, dropped=pb.Event.Dropped()))

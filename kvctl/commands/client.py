@@ -51,6 +51,7 @@ _STATUS_COLUMNS = {
     "Running": "{running}",
     "Waiting": "{waiting}",
     "Blocks": "{kv_blocks_used}/{kv_blocks_total}",
+    "Host/disk": "{host_blocks_cached}/{disk_blocks_cached}",
     "Prompt": "{prompt_tokens_computed}",
     "Output": "{tokens_generated}",
     "KV out/in": "{sent_mb:.0f}/{received_mb:.0f} MB",

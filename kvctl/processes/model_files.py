@@ -22,6 +22,7 @@ from kvengine.models.architectures import RENAMED_TYPES, WRAPPER_TYPES, architec
 from kvengine.models.loader.shards import INDEX, SIDE_FILES, Header, Headers, Shards
 from kvengine.quantization.formats import MODELOPT, read_format
 from kvrelay.errors import StartupError, explained
+from kvrelay.files import expanded
 from kvrelay.model_config import read_overridden
 from kvrelay.settings import POOLS, Settings
 
@@ -74,7 +75,7 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
     if settings.log_format == "json":
         disable_progress_bars()
     folder = locate_config(settings).absolute()
-    hub = None if Path(settings.model).expanduser().is_dir() else _HubShards(folder, settings.model)
+    hub = None if expanded(settings.model).is_dir() else _HubShards(folder, settings.model)
     wants_weights = weights and settings.load_format != "dummy"
     if hub:
         hub.download([*_TEXT_FILES, *SIDE_FILES * wants_weights])
@@ -98,7 +99,7 @@ def locate_model(settings: Settings, *, weights: bool = True) -> Path:
 
 def locate_config(settings: Settings) -> Path:
     """A folder that holds at least the model's config.json, and whatever else names its format."""
-    folder = Path(settings.model).expanduser()
+    folder = expanded(settings.model)
     if not folder.is_dir():
         folder = _fetch_config(settings).parent
         _fetch_modelopt_config(settings.model, commit=folder.name)

@@ -100,9 +100,25 @@ class _Cluster:
             if router.process.returncode:
                 raise KvrelayError(f"{await router.ended()}, so nothing can be served")
         finally:
-            for child in self._children:
-                child.signal(signal.SIGKILL)
-            await asyncio.gather(*(child.process.wait() for child in self._children))
+            try:
+                if self._router and self._launch.settings.kv_disk_path:
+                    await self._save_caches(self._router)
+            finally:
+                for child in self._children:
+                    child.signal(signal.SIGKILL)
+                await asyncio.gather(*(child.process.wait() for child in self._children))
+
+    async def _save_caches(self, router: Child) -> None:
+        """A worker that drains writes its KV cache to the disk."""
+        log.info("saving the KV cache; another signal stops at once")
+        self._is_draining = True
+        router.signal(signal.SIGKILL)
+        await router.process.wait()
+        for worker in self._addresses:
+            worker.signal(signal.SIGTERM)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._launch.settings.drain_seconds):
+                await asyncio.gather(*(worker.process.wait() for worker in self._addresses))
 
     def _drain(self) -> bool:
         """False if there is nothing to wait for, or it has been asked already."""

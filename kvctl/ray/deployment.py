@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationE
 
 from kvrelay.config import check_settings
 from kvrelay.errors import StartupError
+from kvrelay.files import expanded
 from kvrelay.settings import ClusterSettings, RouterSettings, Settings, WorkerSettings
 
 Kind = Literal["router", "prefill", "decode", "throughput"]
@@ -225,7 +226,7 @@ def _without_zeros(resources: Resources) -> Resources:
 def _with_absolute_paths(settings: Settings) -> Settings:
     """Actors have another working folder."""
     paths: dict[str, Any] = {name: value.absolute() for name, value in settings if isinstance(value, Path)}
-    if (folder := Path(settings.model).expanduser()).is_dir():
+    if (folder := expanded(settings.model)).is_dir():
         paths |= {"model": str(folder.absolute()), "served_model_name": settings.public_name}
     if settings.generation_folder:
         paths["generation_config"] = str(settings.generation_folder.absolute())

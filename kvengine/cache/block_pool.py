@@ -83,11 +83,14 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
-    def set_aside(self, count: int) -> list[tuple[int, BlockHash]]:
-        """Gives the next blocks to be evicted, that it has not given before. They stay in the cache."""
-        blocks = [self._evictable.popitem(last=False)[0] for _ in range(min(count, len(self._evictable)))]
+    def set_aside(self, count: int, *, newest: bool = False) -> list[tuple[int, BlockHash]]:
+        """Gives the next blocks to be evicted, or the last, in prefix order. They stay in the cache.
+
+        It gives none again before its next use.
+        """
+        blocks = [self._evictable.popitem(last=newest)[0] for _ in range(min(count, len(self._evictable)))]
         self._set_aside.update(dict.fromkeys(blocks))
-        return [(block, self._hash_of[block]) for block in blocks]
+        return [(block, self._hash_of[block]) for block in (blocks if newest else reversed(blocks))]
 
     def evict_first(self, block: int) -> None:
         """If it is in the cache and nobody holds it. `set_aside` will not give it."""

@@ -168,7 +168,7 @@ class TierBytes(NamedTuple):
         """See `Limits`. Two cache groups get half of each tier, so that a restart finds the same room."""
         sizes = [size for size in (needs.block, needs.bounded_block) if size]
         host, disk = self.host // len(sizes), self.disk // (len(sizes) * tp_size)
-        if self.disk and min(host, disk - DISK_BYTES_BESIDE_BLOCK) < max(sizes):
+        if self.host and min(host, disk - DISK_BYTES_BESIDE_BLOCK if self.disk else host) < max(sizes):
             size = f"{max(sizes) / (1 << 20):.3g} MiB"
             raise StartupError(f"--swap-space or --kv-disk-space is too small for a block of {size}")
         return tuple((host // size, disk // (size + DISK_BYTES_BESIDE_BLOCK)) for size in sizes)

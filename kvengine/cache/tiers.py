@@ -5,6 +5,7 @@ memory ahead of time, and go on from there to the disk. So a step never waits fo
 that is still being saved, that save is thrown away.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,8 +58,16 @@ class _Group:
     lead: int  # How many of the device's free blocks should be saved or blank.
     saving: dict[int, _Saving] = field(default_factory=dict)  # By the device's block.
     timings: list[_Timing] = field(default_factory=lambda: [_Timing() for _ in TIERS])
+    unwritten: OrderedDict[BlockHash, None] = field(default_factory=OrderedDict)  # In host memory alone.
     writing: int = 0  # Blocks on their way to the disk.
+    flushed: int = 0
     unwritable: list[int] = field(default_factory=list)
+
+    @property
+    def to_flush(self) -> int:
+        """More would only push out the blocks that were flushed first."""
+        device, _, disk = self.pools
+        return max(0, min(device.free - device.expendable, disk.total - self.flushed)) if disk.free else 0
 
 
 class Tiers:
@@ -132,16 +141,17 @@ class Tiers:
                 self._save(group, min(short, host.free))
 
     def flush(self) -> None:
-        """Moves on the device's whole cache, no faster than the disk takes it. Call it until `is_flushed`."""
+        """Moves the device's cache to the disk, newest first in case time runs out. Repeat it until done."""
         for group, one in enumerate(self._groups):
-            _, host, disk = one.pools
-            while disk.free and not (one.saving or one.writing) and self._save(group, -(-host.free // 2)):
-                pass
+            while not (one.saving or one.writing) and (
+                count := min(one.to_flush, -(-one.pools[HOST].free // 2))
+            ):
+                self._save(group, count, newest=True)
+                one.flushed += count
 
     @property
     def is_flushed(self) -> bool:
-        pools = (one.pools for one in self._groups)
-        return not (self.copies or any(disk.free and gpu.expendable < gpu.free for gpu, _, disk in pools))
+        return not (self.copies or any(one.to_flush for one in self._groups))
 
     def allocate(self, group: int, count: int, waits_for: set[Copy]) -> list[int]:
         """Free blocks of the device. Nothing may write to them until the copies in `waits_for` end."""
@@ -187,17 +197,15 @@ class Tiers:
             for pool in one.pools[::-1]:
                 pool.forget_cache()
 
-    def _save(self, group: int, count: int) -> int:
-        """Returns how many blocks it has set aside."""
+    def _save(self, group: int, count: int, *, newest: bool = False) -> None:
         one = self._groups[group]
         device, host, _ = one.pools
         if not host.total:
-            return 0
-        aside = device.set_aside(count)[::-1]
+            return
+        aside = device.set_aside(count, newest=newest)
         wanted = [pair for pair in aside if not self._is_being_saved(one, pair[0])]
         if copy := self._copy_down(group, DEVICE, wanted, host.free):
             one.saving |= {block: _Saving(copy, device.generations[block]) for block in copy.sources}
-        return len(aside)
 
     def _is_being_saved(self, one: _Group, block: int) -> bool:
         saving = one.saving.get(block)
@@ -230,7 +238,7 @@ class Tiers:
         return copy
 
     def _saved(self, one: _Group, copy: Copy, count: int) -> None:
-        (device, host, disk), saved = one.pools, []
+        device, host, disk = one.pools
         for index, (block, slot, hashed) in enumerate(
             zip(copy.sources, copy.targets, copy.hashes, strict=True)
         ):
@@ -238,15 +246,23 @@ class Tiers:
                 del one.saving[block]
                 if index < count and saving.generation == device.generations[block]:
                     host.publish(slot, hashed)
-                    saved.append((slot, hashed))
-        self.blocks_out += len(saved)
-        # A slow disk may hold up only half of host memory.
-        if writing := self._copy_down(
-            copy.group, HOST, saved, min(disk.free, -(-host.total // 2) - one.writing)
-        ):
-            host.allocate(len(writing.sources), writing.sources)
-            one.writing += len(writing.sources)
+                    self.blocks_out += 1
+                    if disk.total:
+                        one.unwritten[hashed] = None
+        self._write(copy.group)
         host.release(copy.targets)
+
+    def _write(self, group: int) -> None:
+        """A slow disk may hold up only half of host memory."""
+        one = self._groups[group]
+        _, host, disk = one.pools
+        while (count := min(len(one.unwritten), disk.free, -(-host.total // 2) - one.writing)) > 0:
+            hashes = [one.unwritten.popitem(last=False)[0] for _ in range(count)]
+            if copy := self._copy_down(
+                group, HOST, zip(host.cached_prefix(hashes), hashes, strict=True), count
+            ):
+                host.allocate(len(copy.sources), copy.sources)
+                one.writing += len(copy.sources)
 
     def _written(self, one: _Group, copy: Copy, count: int, is_wanted: bool) -> None:
         _, host, disk = one.pools
@@ -258,6 +274,7 @@ class Tiers:
             disk.total = len(disk.generations)
         host.release(copy.sources)
         one.writing -= len(copy.sources)
+        self._write(copy.group)
 
     def _loaded(self, one: _Group, copy: Copy, count: int, seconds: float) -> None:
         pool = one.pools[copy.source]
@@ -271,6 +288,8 @@ class Tiers:
                 pool.evict_first(slot)
 
     def _note_change(self, group: int, tier: int, hashed: BlockHash, is_stored: bool) -> None:
+        if tier == HOST and not is_stored:
+            self._groups[group].unwritten.pop(hashed, None)
         is_plain = tier == DEVICE and (is_stored or not self.is_on)
         self.on_change(
             group, hashed, (DEVICE if is_stored else None) if is_plain else self.tier_of(group, hashed)

@@ -12,8 +12,8 @@ from kvtransfer.transfer import TransferError
 
 
 class VirtualLoop:
-    def __init__(self, time: Callable[[], float]) -> None:
-        self.time = time
+    def __init__(self, time: Callable[[], float], after: Callable[[float, Action], None]) -> None:
+        self.time, self._after = time, after
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._ready = deque[tuple[Action, tuple[Any, ...]]]()
         self._as_asyncios: Any = self
@@ -35,6 +35,11 @@ class VirtualLoop:
 
     def call_soon(self, callback: Action, *args: Any, context: Context | None = None) -> None:
         self._ready.append((callback, args))
+
+    def call_at(self, when: float, callback: Action) -> asyncio.Handle:
+        handle = asyncio.Handle(callback, (), self._as_asyncios)
+        self._after(when - self.time(), lambda: handle.cancelled() or callback())
+        return handle
 
     def create_future(self) -> asyncio.Future[Any]:
         return asyncio.Future(loop=self._as_asyncios)

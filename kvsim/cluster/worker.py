@@ -77,11 +77,11 @@ class Worker(Node, Changes):
             on_disk = [(slot, hashed) for (own, slot), (hashed, _) in spec.disk.items() if own == group]
             self.state.tiers.restore_disk(group, on_disk)
         self.loop, self.transport = (
-            VirtualLoop(lambda: self.clock.now),
+            VirtualLoop(lambda: self.clock.now, self.after),
             FakeTransport(self, spec.piece_tokens),
         )
         self.transfers = Transfers(shards, self.tiers, self.state, self, self.transport, ())
-        self._copies = Copies(self.tiers, self.state, self, ())
+        self._copies = Copies(self.tiers, self.state, self.announce, ())
         self.in_flight: deque[tuple[Plan, float, float]] = deque()  # With its end and its length.
         self._is_report_due, self._turn_at = False, math.inf
 
@@ -122,6 +122,7 @@ class Worker(Node, Changes):
         if not self.in_flight:  # Otherwise the step loop is waiting for tokens.
             self._launch_steps()
         self.transfers.cancel_released()
+        self._start_copies()
         super().announce()
 
     def _report_soon(self) -> None:
@@ -145,6 +146,7 @@ class Worker(Node, Changes):
             self.after(max(0, in_flight[0][1] - self.clock.now), self._finish_step)
 
     def _start_copies(self) -> None:
+        self._copies.check()
         self._copies.start_new()
         for pull in self.state.take_pulls():
             self.transfers.start(pull)

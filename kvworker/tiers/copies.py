@@ -1,11 +1,10 @@
 """Runs the copies between tiers that the scheduler orders. One has ended when every rank has made it."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvengine.cache.tiers import Copy
-from kvworker.changes import Changes
 from kvworker.state import WorkerState
 from kvworker.tensor_parallel.rank_link import RankLink
 
@@ -22,16 +21,18 @@ class Copier(Protocol):
 
 class Copies:
     def __init__(
-        self, own: Copier, state: WorkerState, changes: Changes, followers: Sequence[RankLink]
+        self, own: Copier, state: WorkerState, on_end: Callable[[], None], followers: Sequence[RankLink]
     ) -> None:
-        self._own, self._state, self._changes, self._followers = own, state, changes, followers
+        self._own, self._state, self._on_end, self._followers = own, state, on_end, followers
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
 
-    def start_new(self) -> None:
+    def check(self) -> None:
         """Raises if a copy to or from the device has failed, since its memory is then in doubt."""
         if self._failure:
             raise self._failure
+
+    def start_new(self) -> None:
         for copy in self._state.tiers.take_copies():
             parts = [self._own.copy(copy), *(link.ask("copy", copy) for link in self._followers)]
             self._tasks.add(task := asyncio.create_task(self._finish(copy, parts)))
@@ -43,4 +44,4 @@ class Copies:
             self._state.finish_copy(copy, min(blocks), max(seconds))
         except Exception as error:
             self._failure = error
-        self._changes.announce()
+        self._on_end()

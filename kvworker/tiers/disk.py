@@ -24,6 +24,8 @@ _CHECKSUM_BYTES = 16
 
 def claim_folder(root: Path, kv_id: str, numerics_id: str) -> tuple[Path, int]:
     """The first that no live worker has, and the descriptor that keeps it this worker's."""
+    if root.is_file():
+        raise NotADirectoryError(f"{root} is not a folder")
     root.mkdir(parents=True, exist_ok=True)
     of_model = _private(root / f"{_FOLDER_PREFIX}v{FORMAT_VERSION}-{kv_id}-{numerics_id}")
     for number in itertools.count():
@@ -61,6 +63,9 @@ class DiskBlocks:
 
     def write(self, slots: list[int], hashes: list[BlockHash], blocks: list[memoryview]) -> Iterator[None]:
         """Yields after each."""
+        if not os.fstat(self._blocks).st_nlink:
+            self.keep_only(0)  # Or its space would stay taken.
+            raise OSError("its files have been deleted; restart the worker to use the disk again")
         now = time.time_ns()
         for index, (slot, hashed, data) in enumerate(zip(slots, hashes, blocks, strict=True)):
             if (

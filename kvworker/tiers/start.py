@@ -2,9 +2,11 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from kvengine.cache.sizing import mib
 from kvengine.cache.tiers import Tiers
 from kvengine.engine import Engine
 from kvrelay.blocks import DISK, HOST
@@ -26,6 +28,7 @@ def start_tiers(engine: Engine, store: TierStore, tiers: Tiers, followers: Seque
             stack.callback(os.close, lock)
             store.open_disk(folder)
             contents, others = [disk.contents() for disk in store.disk], other_folders(folder)
+            room = shutil.disk_usage(folder).free + sum(one.stat().st_size for one in folder.iterdir())
         except OSError as error:
             log.warning("going on without --kv-disk-path: %s", error)
             tiers.give_up_disk()
@@ -35,6 +38,8 @@ def start_tiers(engine: Engine, store: TierStore, tiers: Tiers, followers: Seque
             for group, blocks_there in enumerate(contents):
                 tiers.restore_disk(group, blocks_there)
             log.info("%s holds %d KV blocks", folder, tiers.pools(0)[DISK].cached)
+            if room < engine.kv_disk_bytes:
+                log.warning("%s has room for %s of KV, which is less than --kv-disk-space", root, mib(room))
             if others:
                 names = ", ".join(one.name for one in others)
                 log.warning(

@@ -320,6 +320,7 @@ class Dispatcher:
             receiver.admitted, receiver.told = True, job.length
             order = self._command(receiver).receive
             order.sequence.CopyFrom(job.sequence)
+            order.sequence.cache_salt = job.salt_for_transfer(owner.worker, receiver.worker)
             order.source_address, order.source_key = owner.worker.address, owner.key
             order.source_rank_addresses.extend(owner.worker.info.rank_addresses)
 

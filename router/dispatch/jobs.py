@@ -163,6 +163,12 @@ class Job:
             cached[worker] = blocks * size
         return cached
 
+    def salt_for_transfer(self, source: WorkerView, target: WorkerView) -> str:
+        """KV with other bits than the target's own is cached apart, or it would change later tokens."""
+        makers = {source.info.numerics_id, *([self.origin.numerics_id] if self.origin else [])}
+        foreign = sorted(makers - {target.info.numerics_id})
+        return "/".join([*foreign, self.sequence.cache_salt])  # A tenant's name has no slash.
+
     def count_loss(self) -> None:
         self._losses, self._length_at_loss = self._recent_losses + 1, self.length
 

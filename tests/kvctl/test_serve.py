@@ -204,3 +204,12 @@ def test_the_tests_processes_hear_ctrl_c_even_if_the_tests_were_started_in_the_b
     parent = "import subprocess, sys, tests.support.processes; subprocess.run(sys.argv[1:], check=True)"
     command = [sys.executable, "-c", parent, sys.executable, "-c", child]
     subprocess.run(["sh", "-c", '"$@" & wait $!', "sh", *command], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, long(signal.SIGTERM)])
+def test_stopping_saves_a_cache_that_never_filled(tiny, tmp_path, stop):
+    with serving(tiny, "--prefill-workers", 0, "--kv-disk-path", tmp_path, "--swap-space", 0.01) as server:
+        server.client.generate([5] * 100, seeded(1))
+        server.process.send_signal(stop)
+        assert server.process.wait(20) == 0
+    assert [one.stat().st_size for one in tmp_path.glob("*/0/*.index")] == [6 * 40]

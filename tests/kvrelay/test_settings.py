@@ -33,6 +33,7 @@ def test_a_file_from_a_windows_editor_reads_as_a_clean_one(tmp_path, encoding):
         ("model: m\nplacement: best", "placement = 'best': .*'strict' or 'colocated'"),
         ("model: m\nblock-size: 0", "block-size = 0: .*greater than or equal to 1"),
         ("model: m\nprefill-workers: 0\ndecode-workers: 0", "at least one worker"),
+        ("model: m\nkv-disk-path: kv\nenable-prefix-caching: false", "keeps a prefix cache"),
     ],
 )
 def test_a_bad_setting_is_named_in_one_line(tmp_path, text, message):
@@ -61,3 +62,8 @@ def test_only_the_throughput_pool_takes_its_own_limits():
 
 def test_the_reference_page_is_up_to_date():
     assert PAGE.read_text() == page(), "run `make schema`"
+
+
+def test_a_blank_path_is_not_the_current_folder_and_an_unknown_users_home_is_a_plain_name():
+    assert load_settings({"model": "m", "kv_disk_path": ""}).kv_disk_path is None
+    assert str(load_settings({"model": "m", "generation_config": "~no-user"}).generation_folder) == "~no-user"

@@ -131,6 +131,31 @@ def test_a_full_disk_goes_on_with_the_blocks_that_it_has_and_grows_again_later()
     assert disk.cached > 100
 
 
+def test_what_a_slow_disk_has_passed_over_is_written_later():
+    bench = Bench(host=60, disk=500)
+    bench.holds = lambda copy: copy.target == DISK
+    bench.serve(*range(6))
+    bench.holds = lambda copy: False
+    while bench.held:
+        bench.finish(bench.held.pop())
+    bench.step()
+    _, host, disk = bench.tiers.pools(0)
+    assert set(host.cached_hashes) == set(disk.cached_hashes)
+    assert disk.cached > 30
+
+
+@pytest.mark.parametrize(("disk", "turns"), [(500, 2), (10, 99)], ids=["out of time", "out of space"])
+def test_a_flush_that_cannot_save_all_saves_the_newest_prefix(disk, turns):
+    bench = Bench(host=10, disk=disk, blocks=60)
+    bench.serve(1, 2, 3)
+    for _ in range(turns):
+        bench.tiers.flush()
+        bench.step()
+    newest = bench.add(3)
+    assert set(bench.tiers.pools(0)[DISK].cached_hashes) == {newest.block_hash(at, 4) for at in range(10)}
+    assert bench.tiers.is_flushed == (turns == 99)
+
+
 def test_a_reset_forgets_copies_that_are_under_way():
     bench = Bench(host=60, disk=60)
     bench.serve(1, 2)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,15 @@ def test_each_worker_has_a_private_folder_that_its_successor_takes_over(tmp_path
     os.close(lock)
     assert claim_folder(tmp_path, "kv", "numerics")[0] == first != second
     assert [one.name for one in other_folders(first)] == ["kvrelay-kv-v1-other-numerics"]
+
+
+def test_deleted_files_are_noticed_and_emptied(tmp_path):
+    planted(tmp_path)
+    folder, disk = opened(tmp_path)
+    shutil.rmtree(folder)
+    with pytest.raises(OSError, match="deleted"):
+        list(disk.write([2], [FIRST], [memoryview(b"1234")]))
+    assert disk.contents() == []
 
 
 def test_a_planted_link_is_not_followed(tmp_path):

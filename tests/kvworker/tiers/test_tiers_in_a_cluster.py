@@ -11,6 +11,7 @@ import pytest
 from kvengine.cache.manager import PEER
 from kvrelay.blocks import DISK, HOST
 from kvworker.tiers import store
+from prefill_worker import loading
 from router.dispatch import reuse
 from tests.support.cluster import empty_cluster, seeded, strict_cluster, undisturbed, until
 from tests.support.kv import poison
@@ -102,6 +103,16 @@ async def test_under_strict_the_next_turn_computes_none_of_the_last_reply(tiny):
         assert [reply.token_ids] == await undisturbed(tiny, [turn])
 
 
+async def test_kv_from_other_kernels_serves_no_later_prompt(tiny, expected):
+    async with strict_cluster(tiny, prefill={"kernels": "torch"}) as cluster:
+        await in_turn(cluster.client)
+        assert cluster.decode.state.receiver.tokens_received
+        await drain(cluster.prefill)
+        before = cluster.decode.scheduler.prompt_tokens_computed
+        assert await in_turn(cluster.client) == (expected, 0)
+        assert cluster.decode.scheduler.prompt_tokens_computed - before == 4 * 150
+
+
 async def test_a_draining_worker_hands_its_prefixes_on(tiny, expected):
     async with empty_cluster(tiny) as cluster:
         first = await cluster.add_worker("decode", num_kv_blocks=128)
@@ -114,8 +125,9 @@ async def test_a_draining_worker_hands_its_prefixes_on(tiny, expected):
         assert second.scheduler.prompt_tokens_computed == 4 * 6
 
 
-@pytest.mark.parametrize("mishap", ["dies", "evicts", "cancel"])
-async def test_a_peer_that_fails_in_mid_fetch_costs_a_recompute(tiny, expected, mishap):
+@pytest.mark.parametrize("mishap", ["dies", "hangs", "evicts", "cancel"])
+async def test_a_peer_that_fails_in_mid_fetch_costs_a_recompute(tiny, expected, mishap, monkeypatch):
+    monkeypatch.setattr(loading, "_PATIENCE_SECONDS", 0.5 if mishap == "hangs" else 60)
     async with empty_cluster(tiny) as cluster:
         peer, is_held, go_on = await cluster.add_worker("decode"), asyncio.Event(), asyncio.Event()
         client, _ = await cluster.add_router(placement="strict")
@@ -133,6 +145,8 @@ async def test_a_peer_that_fails_in_mid_fetch_costs_a_recompute(tiny, expected, 
         await is_held.wait()
         if mishap == "cancel":
             reply.cancel()
+        elif mishap == "hangs":
+            assert await reply == (expected[:1], 0)
         else:
             await peer.crash() if mishap == "dies" else peer.state.tiers.forget_cache()
             go_on.set()
@@ -189,7 +203,7 @@ def replace_by_a_file(path, patch):
         (refuse("pwritev", errno.ENOSPC), "No space left"),
         (refuse("chmod", errno.EROFS), "going on without --kv-disk-path"),
         (hang, "too slow"),
-        (replace_by_a_file, "going on without --kv-disk-path"),
+        (replace_by_a_file, "is not a folder"),
     ],
 )
 async def test_a_bad_disk_costs_a_recompute_and_a_log_line(tiny, tmp_path, expected, caplog, spoil, logged):
