@@ -9,6 +9,7 @@ import pytest
 from tests.deploy.api import MERGE, component_of, eventually, path_of
 from tests.deploy.control_plane import control_plane
 from tests.deploy.helm import CHART, IMAGE, PLATFORM, REQUIRED, ROOT, HelmError, Release, rendered
+from tests.support.variants import long
 
 GPU = "nvidia.com/gpu"
 LAST_RELEASE = "632c6cf"
@@ -70,7 +71,7 @@ def test_the_namespace_refuses_an_unrestricted_pod(api, release):
         api.create("pods", release.namespace, "root", spec={"containers": [{"name": "a", "image": "a"}]})
 
 
-@pytest.mark.parametrize("example", EXAMPLES_PODS)
+@pytest.mark.parametrize("example", [long(one) if one == "gpu" else one for one in EXAMPLES_PODS])
 def test_an_example_installs_upgrades_rolls_back_and_uninstalls(api, release, example):
     for product in ("NVIDIA-H100-80GB-HBM3", "NVIDIA-H200"):
         api.add_node(product.lower(), {f"{GPU}.product": product}, **{GPU: 2, "rdma/ib": 2})

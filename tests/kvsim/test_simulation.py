@@ -18,6 +18,7 @@ from kvworker.transfers import Transfers
 from router.dispatch import jobs
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.waiting import Waiting
+from tests.support.variants import long
 
 SEEDS = range(500)
 
@@ -190,7 +191,7 @@ def first_failure():
         (admit_others_beside_a_suspect, {"suspects alone"}),
         (write_to_blocks_that_are_being_saved, {"own KV", "own state"}),
         (free_blocks_under_a_copy, {"own KV", "own state", "blocks conserved"}),
-        (trust_a_failed_load, {"own KV", "own state"}),
+        long(trust_a_failed_load, {"own KV", "own state"}),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, checks):
@@ -209,6 +210,7 @@ def test_a_failure_names_its_seed_and_the_command_that_replays_it(monkeypatch, c
     assert complaint in capsys.readouterr().out.splitlines()[1:]
 
 
+@pytest.mark.long
 def test_seeds_spread_over_processes_give_the_same_counts(capsys):
     command = [sys.executable, "-m", "kvsim", "--seeds", "30", "--processes"]
     assert main(["--seeds", "30", "--processes", "1"]) == 0

@@ -85,7 +85,7 @@ async def test_in_a_crowd_with_any_chunk_size_and_a_cold_or_warm_cache(
 
 
 @pytest.mark.parametrize(
-    ("kind", "swap_space"), crossed(KINDS, (0, 0.01), quick=[(kind, 0.01) for kind in KINDS])
+    ("kind", "swap_space"), crossed(KINDS, (0, 0.01), quick=[(kind, 0.01) for kind in KINDS[::2]])
 )
 async def test_through_preemption(folders, kind, swap_space):
     requests = [(random_prompt(50, seed), seeded(120, seed)) for seed in range(6)]
@@ -97,7 +97,7 @@ async def test_through_preemption(folders, kind, swap_space):
         assert any(node.state.tiers.blocks_in for node in cluster.nodes) == bool(swap_space)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS[::2], *map(long, KINDS[1::2])])
 async def test_through_speculation_a_drain_and_a_kill(folders, kind):
     expected = await undisturbed(folders[kind], REPETITIVE, **EXACT)
     settings = {"speculative": "ngram", "overlap": True, "num_kv_blocks": 256} | EXACT

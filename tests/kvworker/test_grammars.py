@@ -12,6 +12,7 @@ from kvrelay.vocabulary import Vocabulary
 from tests.support.apis import ask, each_way, refusal_of
 from tests.support.cluster import seeded, strict_cluster, tokens_of, two_workers, undisturbed, until
 from tests.support.models import byte_ids, random_prompt
+from tests.support.variants import long
 
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMAS = [
@@ -65,7 +66,7 @@ async def test_each_kind_of_constraint(cluster, way):
     assert json.loads((await ask(cluster, way, "a", json_object=True, logit_bias=closing)).text) == {}
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [long(False), True])
 async def test_steered_tokens_are_the_same_through_hand_off_and_preemption(tiny, overlap):
     processings = [
         {"regex": "[a-z]{40}[0-9]{20}", "frequency_penalty": 1},

@@ -180,7 +180,7 @@ async def test_stale_values_past_the_mask_are_never_read(tiny):
         assert await tokens_of(cluster.client, requests) == expected
 
 
-@pytest.mark.parametrize("both_ways", [False, True])
+@pytest.mark.parametrize("both_ways", [long(False), True])
 async def test_pools_that_fit_one_request_serve_fifty_from_two_routers(tiny, both_ways):
     requests = [(random_prompt(2 * BLOCK, seed), seeded(BLOCK, seed)) for seed in range(50)]
     expected = await undisturbed(tiny, requests)

@@ -61,6 +61,7 @@ def test_the_shards_that_the_index_names_and_every_template_arrive_and_serve_off
     assert locate(hub, HF_HUB_OFFLINE="1") == folder
 
 
+@pytest.mark.long
 def test_a_whole_file_is_taken_before_shards(hub, published):
     tensors = take_tensors(published)
     save_shards(published, {"model-1.safetensors": tensors})

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.hub import mock_hub
 from tests.support.processes import FREE_PORTS, run
+from tests.support.variants import long
 
 ONE_WORKER = [*FREE_PORTS, "--prefill-workers", 0]  # Each takes seconds to start, and one refusal is enough.
 
@@ -63,7 +64,7 @@ def test_too_little_memory(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--device", "cuda"], "sees 0 GPUs"), (["--kv-transport", "nccl"], "NCCL needs GPUs.*use auto")],
+    [(["--device", "cuda"], "sees 0 GPUs"), long(["--kv-transport", "nccl"], "NCCL needs GPUs.*use auto")],
 )
 def test_what_needs_a_gpu(tiny, flags, message):
     assert_refused(run("serve", tiny, *ONE_WORKER, *flags, env={"CUDA_VISIBLE_DEVICES": ""}), message)

@@ -121,6 +121,7 @@ def test_a_padded_replay_equals_an_eager_step_and_writes_nothing_else(tiny):
     assert read_kv(replayed.cache, range(5), first_blocks) == read_kv(eager.cache, range(5), first_blocks)
 
 
+@pytest.mark.long
 def test_a_full_replay_equals_an_eager_step(tiny):
     (replayed, _), (eager, _) = (prefilled(tiny, 4) for _ in range(2))
     eager._graphs.clear()
@@ -137,6 +138,7 @@ def test_steps_launched_before_any_token_is_read_give_the_oracles_tokens(tiny):
     assert results[0] == results[1]
 
 
+@pytest.mark.long
 def test_a_quantised_step_checks_a_draft_models_drafts_as_the_oracle_does(tiny):
     settings, results = {"speculative": str(tiny), "quantization": "int4", "dtype": "float32"}, []
     prompt, draws = random_prompt(4), tuple(Draw(1, 0, 1, 0, uniform) for uniform in (0.3, 0.6, 0.1))
