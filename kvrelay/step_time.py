@@ -13,7 +13,7 @@ _LEAST_SLACK = 1 / 8
 # A step is efficient when it takes this many times its fixed cost.
 _EFFICIENT = 3
 # With no targets, streams may make prompts take this many times as long as in full steps.
-_PROMPT_DELAY = 1.12
+_PROMPT_DELAY = 1.08
 # Variances of logarithms: of a step's time, of each step's drift, and of what is not known.
 _NOISE, _COMMON_DRIFT, _OWN_DRIFT = 0.15**2, 0.04**2, 0.02**2
 _FIRST_DOUBT, _MOST_DOUBT = 2.0**2, 0.5**2
