@@ -80,8 +80,15 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
         "--part",
     ]
     # Compiling for other GPUs, and waiting out frozen peers, are left to CI, which lacks NCCL and GPU memory.
-    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-n", "2" if rehearse else "8"]
-    tests += ["-k", "not test_compile and (nccl or nixl or not frozen)"]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    tiers = [*pytest, "-m", "long", "-k", "triton", "tests/kvworker/tiers"]
+    tests = [
+        *pytest,
+        "-n",
+        "2" if rehearse else "8",
+        "-k",
+        "not test_compile and (nccl or nixl or not frozen)",
+    ]
     tests += (
         ["tests/kvtransfer/test_transfer.py"]
         if rehearse
@@ -101,6 +108,7 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
         Part("deterministic steps", [*kernels, "--deterministic"], 150, targets={}),
         Part("deterministic long context", [*long, "--deterministic"], 90, targets={}),
         Part("split cluster", [*own, "hand-off"], 150),
+        *[Part("tiers", tiers, 90)] * (not rehearse),
         *[Part("fp8 experts", [*experts, "--quantization", "fp8"], 150, targets={})] * (not rehearse),
         Part("transports", [*bench, "transports", shape, *options], 90, two_hosts),
         Part("quantised steps", [*own, "quantised"], 240),
