@@ -93,7 +93,7 @@ class Faults:
         self.injected.fire("bad disk", worker.address)
         disk, worker.tiers.fails_writes = worker.spec.disk, self._rng.random() < 0.5
         for slot in self._rng.sample(sorted(disk), len(disk) // 3):
-            disk[slot] = disk[slot][0][::-1], []
+            disk[slot] = disk[slot][0][1:] + b"!", []
 
     def _cancel(self, worker: Worker, router: Router) -> None:
         reply = self._rng.choice(self._clients.replies)
