@@ -137,7 +137,8 @@ class Faults:
     def _die_of_killers(self, worker: Worker, plan: Plan) -> None:
         for chunk in plan if self.killers else ():
             fatal = self.killers.get(self._clients.completion_of(chunk.key))
-            if fatal is not None and chunk.position + len(chunk) > fatal:
+            # An unsettled chunk moves on by as many drafts as the step before accepts.
+            if fatal is not None and chunk.position + len(chunk.spare_draws) + len(chunk) > fatal:
                 self.injected.fire("killer", f"{chunk.key} on {worker.address}")
                 self._kill(worker)
                 return
