@@ -38,8 +38,7 @@ from kvengine.runners.drafter import Drafter
 from kvengine.sampling.logits_processor import LogitsProcessor
 from kvengine.sampling.params import Sampling
 from kvrelay.errors import StartupError, explained
-from kvrelay.files import expanded
-from kvrelay.settings import Settings
+from kvrelay.settings import Settings, expanded
 from kvrelay.tokenizer_id import tokenizer_id
 from kvrelay.vocabulary import Vocabulary
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +14,6 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 _CHECK_SECONDS = 1.0
-
-
-def expanded(path: str | Path) -> Path:
-    """As a shell would: `~name` stays as it is if there is no such user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:

@@ -1,13 +1,12 @@
 """Every setting, defined once: each is a flag, a `KVRELAY_*` variable and a key in a config file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
-
-from kvrelay.files import expanded
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Pool = Literal["prefill", "decode", "throughput"]
@@ -22,6 +21,11 @@ Several = Annotated[
 JsonObject = Annotated[
     dict[str, Any], NoDecode, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
 ]
+
+
+def expanded(path: str | Path) -> Path:
+    """As a shell would: `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 class ClusterSettings(BaseSettings):

@@ -22,9 +22,8 @@ from kvengine.models.architectures import RENAMED_TYPES, WRAPPER_TYPES, architec
 from kvengine.models.loader.shards import INDEX, SIDE_FILES, Header, Headers, Shards
 from kvengine.quantization.formats import MODELOPT, read_format
 from kvrelay.errors import StartupError, explained
-from kvrelay.files import expanded
 from kvrelay.model_config import read_overridden
-from kvrelay.settings import POOLS, Settings
+from kvrelay.settings import POOLS, Settings, expanded
 
 _TEXT_FILES = [
     "generation_config.json",

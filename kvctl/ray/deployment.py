@@ -12,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationE
 
 from kvrelay.config import check_settings
 from kvrelay.errors import StartupError
-from kvrelay.files import expanded
-from kvrelay.settings import ClusterSettings, RouterSettings, Settings, WorkerSettings
+from kvrelay.settings import ClusterSettings, RouterSettings, Settings, WorkerSettings, expanded
 
 Kind = Literal["router", "prefill", "decode", "throughput"]
 KINDS: tuple[Kind, ...] = get_args(Kind)

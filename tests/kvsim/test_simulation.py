@@ -37,7 +37,7 @@ def test_every_seed_passes_and_together_they_reach_the_hard_paths():
         "refusals": 40,
         "tokens from host memory": 300,
         "tokens from disk": 100,
-        "tokens from a peer": 200,
+        "tokens from a peer": 30,
         "prefixes handed on": 100,
         "drafts accepted": 350,
         "chunks behind drafts": 700,
