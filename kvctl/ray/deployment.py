@@ -224,7 +224,9 @@ def _without_zeros(resources: Resources) -> Resources:
 
 def _with_absolute_paths(settings: Settings) -> Settings:
     """Actors have another working folder."""
-    paths: dict[str, Any] = {name: value.absolute() for name, value in settings if isinstance(value, Path)}
+    paths: dict[str, Any] = {
+        name: expanded(value).absolute() for name, value in settings if isinstance(value, Path)
+    }
     if (folder := expanded(settings.model)).is_dir():
         paths |= {"model": str(folder.absolute()), "served_model_name": settings.public_name}
     if settings.generation_folder:

@@ -165,8 +165,10 @@ class Job:
 
     def salt_for_transfer(self, source: WorkerView, target: WorkerView) -> str:
         """KV with other bits than the target's own is cached apart, or it would change later tokens."""
-        makers = {source.info.numerics_id, *([self.origin.numerics_id] if self.origin else [])}
-        foreign = sorted(makers - {target.info.numerics_id})
+        own, theirs = target.info.numerics_id, source.info.numerics_id
+        foreign = [theirs] * (theirs != own)
+        if self.origin and self.origin.numerics_id not in (own, theirs):
+            foreign.append(MIXED)  # Not its text, which a client that resumes may have made up.
         return "/".join([*foreign, self.sequence.cache_salt])  # A tenant's name has no slash.
 
     def count_loss(self) -> None:
