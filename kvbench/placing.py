@@ -19,6 +19,7 @@ _COST = (0.006, 2e-5, 5e-6, 4e-8, 1e-9)
 _TARGETS = pb.Targets(first_token_seconds=1, per_token_seconds=0.03)
 _JOBS, _PROMPT_TOKENS, _BLOCK_SIZE, _PLACES = 1000, 4096, 16, 256
 _STREAMS, _STEPS = 64, 200
+_ADAPTERS, _SLOTS = 1000, 8
 
 
 class _Discard:
@@ -31,7 +32,7 @@ class _Discard:
         pass
 
 
-def seconds_per_placement(workers: int, *, is_full: bool = False) -> list[float]:
+def seconds_per_placement(workers: int, *, is_full: bool = False, adapters: int = 0) -> list[float]:
     """Every worker has the prompts' common start, and one has half of each.
 
     If it `is_full`, each job first finds no place, and is placed on the report of a worker that has one.
@@ -39,11 +40,15 @@ def seconds_per_placement(workers: int, *, is_full: bool = False) -> list[float]
     rng, dispatcher = random.Random(0), Dispatcher("adaptive", Patience(math.inf, math.inf), 0)
     start, views, times = rng.choices(range(30_000), k=256), [], []
     for index in range(workers):
-        views.append(view := _worker(rng, index, is_full))
+        views.append(view := _worker(rng, index, is_full, adapters))
         dispatcher.add_worker(view)
         dispatcher.workers.note_cache(view, pb.CacheNews(stored=Prefix(start, "").hashes(_BLOCK_SIZE)))
     for index in range(_JOBS):
-        job = _job(index, start + rng.choices(range(30_000), k=_PROMPT_TOKENS - len(start)))
+        job = _job(
+            index,
+            start + rng.choices(range(30_000), k=_PROMPT_TOKENS - len(start)),
+            adapters and 1 + rng.randrange(adapters),
+        )
         names, freed = job.prefix.hashes(_BLOCK_SIZE), rng.choice(views)
         dispatcher.workers.note_cache(rng.choice(views), pb.CacheNews(stored=names[: len(names) // 2]))
         before, after = pb.AttachResponse(load=freed.load), pb.AttachResponse(load=freed.load)
@@ -79,14 +84,16 @@ def seconds_per_token(workers: int) -> float:
     return percentiles(times, 50)[0]
 
 
-def _job(index: int, prompt: list[int]) -> Job:
+def _job(index: int, prompt: list[int], adapter: int = 0) -> Job:
     sequence = pb.SequenceSpec(token_ids=prompt, prompt_length=len(prompt), targets=_TARGETS)
     sequence.sampling.max_tokens = 256
+    if adapter:
+        sequence.adapter.id, sequence.adapter.rank = str(adapter), 16
     output: Any = _Discard()
     return Job(f"cmpl-{index:024x}", sequence, output, prefix=Prefix(prompt, ""))
 
 
-def _worker(rng: random.Random, index: int, is_full: bool) -> WorkerView:
+def _worker(rng: random.Random, index: int, is_full: bool, adapters: int = 0) -> WorkerView:
     limits: Any = {"max_sequences": _PLACES, "max_step_tokens": 2048, "max_sequence_tokens": 8192}
     info = pb.WorkerInfo(
         id=str(index), role=("prefill", "decode")[index % 2], block_size=_BLOCK_SIZE, **limits
@@ -94,6 +101,10 @@ def _worker(rng: random.Random, index: int, is_full: bool) -> WorkerView:
     streams = rng.randrange(100) * (index % 2)
     load = pb.WorkerLoad(running=streams, streams=streams, stream_tokens=streams * 1000, step_cost=_COST)
     load.kv_blocks_spare, load.running = 10_000, _PLACES if is_full else streams
+    if adapters:
+        info.max_loras, info.max_lora_rank = _SLOTS, 16
+        load.adapters_loaded.extend(str(1 + one) for one in rng.sample(range(adapters), _SLOTS))
+        load.adapters_running.extend(load.adapters_loaded[: rng.randint(0, _SLOTS)])
     return WorkerView(str(index), info, load)
 
 
@@ -102,8 +113,11 @@ if __name__ == "__main__":
     for count in (2, 10, 24, 1000, 10_000):
         figures = [
             f"{seconds * 1e6:.0f}"
-            for is_full in (False, True)
-            for seconds in percentiles(seconds_per_placement(count, is_full=is_full), 50, 99)
+            for is_full, adapters in ((False, 0), (True, 0), (False, _ADAPTERS))
+            for seconds in percentiles(
+                seconds_per_placement(count, is_full=is_full, adapters=adapters), 50, 99
+            )
         ]
         rows.append((str(count), *figures, f"{seconds_per_token(count) * 1e6:.2f}"))
-    print_table(["Workers", "Median, µs", "p99, µs", "When full: median", "p99", "A token, µs"], rows)
+    heads = ["Median, µs", "p99, µs", "When full: median", "p99", f"{_ADAPTERS} adapters: median", "p99"]
+    print_table(["Workers", *heads, "A token, µs"], rows)

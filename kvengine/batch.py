@@ -87,6 +87,21 @@ def draft_spans(plan: Plan) -> Indices:
     return found
 
 
+def lora_tiles(plan: Plan, layout: Layout, size: int) -> list[Indices]:
+    """As `ops.LoraKernels` takes them, of `size` rows each: for the tokens, and for the logit rows."""
+    slots = indices([chunk.lora_slot for chunk in plan]).repeat(layout.spans[:, 1])
+    return [_tiles(slots, size), _tiles(slots[layout.logit_rows], size)]
+
+
+def _tiles(slots: Indices, size: int) -> Indices:
+    rows = slots.argsort(kind="stable")[np.count_nonzero(slots < 0) :]
+    counts = np.bincount(slots[rows])
+    each = -(-counts // size)
+    tiles, places = np.full((each.sum(), 1 + size), -1), runs((each.cumsum() - each) * size, counts)
+    tiles[:, 0], tiles[places // size, 1 + places % size] = np.arange(len(each)).repeat(each), rows
+    return tiles
+
+
 class Tables(NamedTuple):
     token_blocks: Indices  # [token] the block that stores its KV
     blocks: Indices  # [sequence, block]
@@ -117,9 +132,10 @@ class Batch:
     window_tables: Tables
     state_spans: Indices
     draft_rows: Indices
+    lora_tiles: list[Indices]
 
     @classmethod
-    def of(cls, plan: Plan, limits: Limits) -> "Batch":
+    def of(cls, plan: Plan, limits: Limits, lora_tile_rows: int = 0) -> "Batch":
         """The plan must be settled."""
         layout, size = Layout.of(plan, [chunk.token_ids or () for chunk in plan]), limits.block_size
         tables, windows, states = (
@@ -139,11 +155,12 @@ class Batch:
             tables,
             windows,
             *states,
+            lora_tiles(plan, layout, lora_tile_rows) if lora_tile_rows else [],
         )
 
     def arrays(self) -> list[Indices]:
         plain = self.token_ids, self.positions, self.spans, self.logit_rows, self.state_spans, self.draft_rows
-        return [*plain, *self.tables, *self.window_tables]
+        return [*plain, *self.tables, *self.window_tables, *self.lora_tiles]
 
 
 def slots_of(

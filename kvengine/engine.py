@@ -27,6 +27,8 @@ from kvengine.hardware import Hardware, Share, choose_hardware, has_fp8_activati
 from kvengine.ids import MTP_TRAIT, ids_of, override_traits, spec_traits
 from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
+from kvengine.models.layers.lora import Lora
+from kvengine.models.loader.adapters import most_values
 from kvengine.models.loader.tensors import parameters, parameters_read
 from kvengine.models.loader.weights import Destination, Weights, open_weights
 from kvengine.models.parts import Recurrent
@@ -65,6 +67,9 @@ class Engine:
     drafter: Drafter | None
     kv_disk_path: Path | None
     kv_disk_bytes: int
+    settings: Settings
+    folder: Path
+    spec: ModelSpec
 
 
 def checked_spec(
@@ -150,9 +155,20 @@ def _build(
     # The last rank gets what is left over. A draft model has every group in the blocks of the first.
     own = {tp_size: needs_of(spec, weights, Rank(tp_size - 1, tp_size)) for tp_size in spec.tp_sizes}
     more = needs_of(*draft) if draft else Needs(0, 0)
+    lora_slots = settings.max_loras * settings.enable_lora
+    adapters = lora_slots and lora_slots + settings.cpu_loras * (not device.has_own_memory)
+
+    def lora_bytes(tp_size: int) -> int:
+        rank = Rank(tp_size - 1, tp_size)
+        return (
+            adapters and adapters * most_values(spec, rank, settings.max_lora_rank) * weights.dtype.itemsize
+        )
+
     needs = {
         size: Needs(
-            one.weights + more.weights, one.block + more.block + more.bounded_block, one.bounded_block
+            one.weights + more.weights + lora_bytes(size),
+            one.block + more.block + more.bounded_block,
+            one.bounded_block,
         )
         for size, one in own.items()
     }
@@ -170,6 +186,7 @@ def _build(
         tier_blocks=TierBytes(swap_bytes, settings.disk_bytes).blocks(own[rank.tp_size], rank.tp_size),
         window=min(spec.cache_groups()[-1].window, settings.max_model_len or spec.max_positions),
         speculates=settings.speculative != "none",
+        lora_slots=lora_slots,
     )
     limits = budget.fit(settings, wanted, needs, rank.tp_size, 0)  # Refuses before a long load.
     context_limit(settings, spec.max_positions, limits.num_blocks * limits.block_size)
@@ -179,7 +196,8 @@ def _build(
     if len(set(group.collect(zlib.crc32(hardware.name.encode())))) > 1:
         raise StartupError("a worker's GPUs must all be of one kind; choose them with CUDA_VISIBLE_DEVICES")
     limits = _agreed(limits, group)
-    model = Decoder(spec, weights, backend, group)
+    lora = Lora(spec, backend, rank, device, lora_slots, settings.max_lora_rank) if lora_slots else None
+    model = Decoder(spec, weights, backend, group, lora)
     make_runner = partial(runner_kind, backend, model, kv_dtype)
     draft_model = Decoder(*draft, backend, Group()) if draft else None
     if device.has_own_memory:
@@ -191,6 +209,7 @@ def _build(
     runner = make_runner(limits)
     runner.warm_up()
     numerics = backend.numerics()  # Before the draft model's, which change no token.
+    numerics += ["unfused FP8 inputs"] * (fp8 and bool(lora))  # LoRA needs them in 16 bits too.
     drafter = None
     if draft_model:
         vocab_size = min(spec.vocab_size, draft_model.spec.vocab_size)
@@ -255,6 +274,9 @@ def _build(
         drafter=drafter,
         kv_disk_path=settings.kv_disk_path and expanded(settings.kv_disk_path),
         kv_disk_bytes=settings.disk_bytes,
+        settings=settings,
+        folder=folder,
+        spec=spec,
     )
 
 
@@ -275,4 +297,6 @@ def _run_largest_step(make_runner: Callable[[Limits], Runner[Any]], limits: Limi
         Chunk(str(i), 0, [0] * n, [0] * (n // limits.block_size + 1), (GREEDY,), processing, 0, [0] * (n > 1))
         for i, n in enumerate(lengths)
     ]
+    for index, chunk in enumerate(plan if limits.lora_slots else ()):
+        chunk.lora_slot = index % limits.lora_slots
     make_runner(replace(limits, num_blocks=1, bounded_blocks=min(1, limits.bounded_blocks))).launch(plan)()

@@ -121,6 +121,7 @@ class Chunk:
     # For the bounded cache group. Without a table of its own, a window takes the numbers of `blocks`.
     window_blocks: list[int] | None = None
     state: StateSlots = _SCRATCH
+    lora_slot: int = NO_SLOT
 
     def __len__(self) -> int:
         return len(self.preceding) + 1 + self.num_drafts if self.token_ids is None else len(self.token_ids)

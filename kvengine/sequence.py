@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from kvengine.plan import Chunk, Draw, Processing, Score, ScoreOptions, draws_for
+from kvengine.plan import NO_SLOT, Chunk, Draw, Processing, Score, ScoreOptions, draws_for
 from kvengine.sampling.params import Sampling
 from kvrelay.blocks import BlockHash, block_hashes, root_hash
 
@@ -55,6 +55,14 @@ _NEXT_STATES: dict[Enum, set[Enum]] = {
 }
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter. See `Adapter` in worker.proto."""
+
+    id: str
+    path: str
+    revision: str = ""
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     key: str
@@ -72,6 +80,9 @@ class Sequence:
     scores_prompt: bool = False
     processor: "LogitsProcessor | None" = None
     batch: bool = False  # It gets what interactive sequences leave.
+    adapter: Adapter | None = None
+    lora_slot: int = NO_SLOT  # Where the device has that, while it runs.
+    lacks_adapter: bool = field(init=False)
     # Its targets, under adaptive placement.
     first_token_seconds: float = math.inf
     per_token_seconds: float = math.inf
@@ -98,7 +109,7 @@ class Sequence:
     _score_options: ScoreOptions | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self.max_length = self.prompt_length + self.params.max_tokens
+        self.max_length, self.lacks_adapter = self.prompt_length + self.params.max_tokens, bool(self.adapter)
         self.draw_at, self._needs_processor = draws_for(self.params, self.choice), self.params.needs_processor
         if self.params.logprob_token_ids or self.params.prompt_logprobs is not None:
             self._score_options = ScoreOptions(self.params.logprob_token_ids, self.params.prompt_logprobs)
@@ -123,7 +134,7 @@ class Sequence:
         """Tokens that a step could take up now."""
         length = len(self.token_ids) + self.unconfirmed
         is_last = self.unconfirmed and (self.outgoing is HANDING_OFF or length >= self.max_length)
-        if is_last or self.isolation is GATED:
+        if is_last or self.isolation is GATED or self.lacks_adapter:
             return 0
         # The last token draws, so it waits for the logits processor.
         return length - self.scheduled - (self._needs_processor and self.processor is None)

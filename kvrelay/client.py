@@ -28,6 +28,7 @@ _Request = TypeVar("_Request", pb.GenerateRequest, pb.GenerateStreamRequest)
 
 class Options(TypedDict, total=False):
     timeout: float | None  # In seconds, for the whole call.
+    model: str  # A LoRA adapter's name.
     cache_salt: str
     priority: int  # Above 0 for batch work.
     request_id: str  # For the cluster's logs and spans.
@@ -121,6 +122,16 @@ class Client(_Base):
         """Returns when the worker has left."""
         self._call("DrainWorker", pb.DrainWorkerRequest(worker_id=worker_id), timeout=timeout)
 
+    def load_lora_adapter(
+        self, name: str, path: str | Path, *, load_inplace: bool = False, timeout: float | None = None
+    ) -> None:
+        """Returns when every router serves it. `path` is a folder in --lora-root, or a name on the hub."""
+        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=str(path), load_inplace=load_inplace)
+        self._call("LoadLoraAdapter", request, timeout=timeout)
+
+    def unload_lora_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        self._call("UnloadLoraAdapter", pb.UnloadLoraAdapterRequest(lora_name=name), timeout=timeout)
+
     def close(self) -> None:
         self._routers.is_closed = True
         for channel in self._routers.channels:
@@ -198,6 +209,15 @@ class AsyncClient(_Base):
     async def drain(self, worker_id: str, *, timeout: float | None = None) -> None:
         await self._call("DrainWorker", pb.DrainWorkerRequest(worker_id=worker_id), timeout=timeout)
 
+    async def load_lora_adapter(
+        self, name: str, path: str | Path, *, load_inplace: bool = False, timeout: float | None = None
+    ) -> None:
+        request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=str(path), load_inplace=load_inplace)
+        await self._call("LoadLoraAdapter", request, timeout=timeout)
+
+    async def unload_lora_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        await self._call("UnloadLoraAdapter", pb.UnloadLoraAdapterRequest(lora_name=name), timeout=timeout)
+
     async def close(self) -> None:
         self._routers.is_closed = True
         for channel in self._routers.channels:
@@ -244,6 +264,8 @@ def _request(
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; is it one of SamplingParams?")
     request = kind(prompts=map(pack_prompt, prompts), sampling=pack_params(params or SamplingParams()))
+    with packing("model"):
+        request.model = options.get("model") or ""
     with packing("cache_salt"):
         request.cache_salt = options.get("cache_salt", "")
     with packing("priority"):

@@ -82,7 +82,7 @@ def check_settings(values: dict[str, Any]) -> Settings:
         problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
         # A misspelt name may hold a secret too.
         hidden = name in _SECRETS or first["type"] == "extra_forbidden"
-        raise StartupError(f"{name}{'' if hidden else f' = {given_value!r}'}: {problem}") from None
+        raise StartupError(f"{name}{'' if hidden else f' = {given_value!r:.200}'}: {problem}") from None
     for names in _GIVEN_TOGETHER:
         if len({getattr(settings, name) is None for name in names}) > 1:
             raise StartupError(f"give all or none of --{', --'.join(names).replace('_', '-')}")
@@ -96,6 +96,10 @@ def check_settings(values: dict[str, Any]) -> Settings:
         raise StartupError(
             "--kv-disk-path keeps a prefix cache, so it cannot go with --no-enable-prefix-caching"
         )
+    if (settings.lora_modules or settings.lora_root) and not settings.enable_lora:
+        raise StartupError("--lora-modules and --lora-root need --enable-lora")
+    if taken := settings.lora_paths.keys() & {settings.public_name, *settings.model_aliases}:
+        raise StartupError(f"--lora-modules: {min(taken)} is the model's own name")
     if "eos_token_id" in settings.hf_overrides:
         raise StartupError("--hf-overrides cannot change eos_token_id; send stop_token_ids with each request")
     if settings.prefill_workers + settings.decode_workers == 0:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kvrelay.errors import StartupError, explained
+from kvrelay.settings import expanded
 
 log = logging.getLogger(__name__)
 
@@ -63,3 +64,16 @@ class Reloading(Generic[Value]):
             return [path.read_bytes() for path in self._paths]
         except OSError:
             return None
+
+
+def folder_within(root: str, path: str, flag: str) -> Path:
+    """Where `path` really leads, from `root`. The refusal does not say whether something is there."""
+    with explained(f"cannot use {path}"):
+        allowed = expanded(root).resolve()
+        if not (folder := (allowed / path).resolve()).is_relative_to(allowed):
+            raise StartupError(f"{path} is outside {flag}")
+        if not folder.is_dir():
+            raise StartupError(f"{flag} has no folder {path}")
+        if strays := [one.name for one in folder.iterdir() if not one.resolve().is_relative_to(allowed)]:
+            raise StartupError(f"{min(strays)} in {path} is a link that leads outside {flag}")
+    return folder

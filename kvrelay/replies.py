@@ -75,7 +75,10 @@ def unpack_completion(message: pb.Completion) -> Completion:
 
 
 def unpack_model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
-    values: dict[str, Any] = _fields(info) | {"eos_token_ids": list(info.eos_token_ids)}
+    values: dict[str, Any] = _fields(info) | {
+        "eos_token_ids": [*info.eos_token_ids],
+        "adapters": [*info.adapters],
+    }
     return ModelInfo(**values)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -21,6 +23,41 @@ Several = Annotated[
 JsonObject = Annotated[
     dict[str, Any], NoDecode, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
 ]
+OptionalPath = Annotated[Path | None, BeforeValidator(lambda v: v or None)]
+# A comma would split it in metrics and variables.
+ADAPTER_NAME = re.compile(r"[\w./:@+-]{1,200}", re.ASCII)
+ADAPTER_NAME_FORM = "a name has up to 200 letters, digits and . _ / : @ + -"
+
+
+def _as_named_paths(given: Any) -> list[str]:
+    """It also takes a mapping of names to paths, and vLLM's objects with a `name` and a `path`."""
+    if isinstance(given, str):
+        is_json = given.lstrip().startswith(("{", "["))
+        return _as_named_paths(json.loads(given) if is_json else [*map(_checked, given.split(","))])
+    if isinstance(given, dict):
+        pairs = [(given["name"], given["path"])] if {"name", "path"} <= given.keys() else given.items()
+        return [_checked(f"{name}={path or ''}") for name, path in pairs]
+    if not isinstance(given, list):
+        raise ValueError("each must be NAME=PATH")
+    found = [
+        own
+        for one in given
+        for own in (
+            [_checked(one)] if isinstance(one, str) and not one.startswith("{") else _as_named_paths(one)
+        )
+    ]
+    if repeated := [
+        name for name, count in Counter(one.partition("=")[0] for one in found).items() if count > 1
+    ]:
+        raise ValueError(f"two adapters are named {repeated[0]}")
+    return found
+
+
+def _checked(named_path: str) -> str:
+    name, _, path = map(str.strip, named_path.partition("="))
+    if not (path and ADAPTER_NAME.fullmatch(name)):
+        raise ValueError(f"each must be NAME=PATH, and {ADAPTER_NAME_FORM}")
+    return f"{name}={path}"
 
 
 def expanded(path: str | Path) -> Path:
@@ -42,6 +79,8 @@ class ClusterSettings(BaseSettings):
         "auto", description="dummy makes up weights from the config alone."
     )
     hf_overrides: JsonObject = Field({}, description="Keys to replace in the model's config.json, as JSON.")
+
+    enable_lora: bool = Field(False, description="Serve LoRA adapters beside the model.")
 
     redis_url: str | None = Field(
         None, repr=False, description="redis:// or rediss://, with the password if any."
@@ -102,6 +141,12 @@ class RouterSettings(ClusterSettings):
         description="How the model marks its thinking, by vLLM's name; auto goes by its chat template.",
     )
     model_aliases: Several = Field([], description="Further names that requests may give the model.")
+    lora_modules: Annotated[list[str], NoDecode, BeforeValidator(_as_named_paths)] = Field(
+        [], description="An adapter as NAME=PATH, with a folder or a name on the hub; may be repeated."
+    )
+    lora_root: OptionalPath = Field(
+        None, description="Lets admins load adapters at run time, from this folder or from the hub."
+    )
     enable_prefix_caching: bool = Field(True, description="Whether requests reuse the KV of earlier prompts.")
     allowed_origins: Several = Field(
         [], description="Sites whose web pages may call the HTTP API (CORS), or *."
@@ -199,6 +244,14 @@ class WorkerSettings(ClusterSettings):
     decode_speculative: str | None = Field(None, description="In place of --speculative, in the decode pool.")
     throughput_speculative: str | None = Field("none", description="--speculative for the throughput pool.")
 
+    max_loras: int = Field(8, ge=1, le=1024, description="The most adapters in one batch.")
+    max_lora_rank: int = Field(16, ge=1, le=512, description="The highest rank that an adapter may have.")
+    max_cpu_loras: int | None = Field(
+        None,
+        ge=1,
+        description="The adapters that a worker keeps in host memory; by default twice --max-loras.",
+    )
+
     tensor_parallel_size: int = Field(
         1, ge=1, le=64, description="The ranks in each worker: a process each, and on GPUs a GPU each."
     )
@@ -242,7 +295,7 @@ class WorkerSettings(ClusterSettings):
         le=1e4,
         description="GiB of host memory for each rank's evicted KV; 0 means 1 with --kv-disk-path.",
     )
-    kv_disk_path: Annotated[Path | None, BeforeValidator(lambda v: v or None)] = Field(
+    kv_disk_path: OptionalPath = Field(
         None, description="A folder for evicted KV, which outlives restarts. Workers may share it."
     )
     kv_disk_space: float = Field(16, gt=0, le=1e6, description="GiB that each worker may use there.")
@@ -295,6 +348,15 @@ class Settings(WorkerSettings, RouterSettings):
     @property
     def disk_bytes(self) -> int:
         return int(self.kv_disk_space * (1 << 30)) * bool(self.kv_disk_path)
+
+    @property
+    def cpu_loras(self) -> int:
+        return self.max_cpu_loras or 2 * self.max_loras
+
+    @property
+    def lora_paths(self) -> dict[str, str]:
+        """Those of `lora_modules`, by name."""
+        return {name: path for name, _, path in (one.partition("=") for one in self.lora_modules)}
 
     @property
     def first_token_seconds(self) -> float:

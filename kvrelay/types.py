@@ -146,3 +146,4 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     has_chat_template: bool
+    adapters: list[str] = field(default_factory=list)  # The LoRA adapters that this caller may use.

@@ -57,6 +57,9 @@ WITHOUT_EFFECT = {
         "one",
     ),
     **_each("cudagraph-capture-sizes cuda-graph-sizes", "several"),
+    # Adapters are stored and divided as the model's weights are.
+    **_each("fully-sharded-loras specialize-active-lora", "none"),
+    **_each("lora-dtype lora-extra-vocab-size", "one"),
     # Its scheduler and memory.
     **_each("disable-hybrid-kv-cache-manager scheduler-reserve-full-isl", "none"),
     **_each(
@@ -104,7 +107,6 @@ WITHOUT_EFFECT = {
 
 _MACHINES = "for several machines, run `kvrelay router`, and `kvrelay worker` on each"
 _NO_CODE = "no code of your own is loaded"
-_NO_LORA = "LoRA adapters are not supported; merge the adapter into the model"
 _ONLY_TEXT = "only text generation is supported"
 _OWN_FILES = "the config and tokenizer always come from the model's own files"
 _OWN_TEMPLATE = "prompts are made only by the model's tokenizer.json and a Jinja chat template"
@@ -134,9 +136,7 @@ REFUSED = {
     ),
     **_each("logits-processors", "several", _NO_CODE),
     **_each("tool-server", "one", "the server runs no tools; its clients do"),
-    **_each("enable-lora fully-sharded-loras", "none", _NO_LORA),
-    **_each("max-loras max-lora-rank max-cpu-loras lora-dtype", "one", _NO_LORA),
-    **_each("lora-modules lora-target-modules", "several", _NO_LORA),
+    **_each("lora-target-modules", "several", "an adapter is always applied whole"),
     **_each("runner task", "one", _ONLY_TEXT, "auto generate"),
     **_each("convert", "one", _ONLY_TEXT, "auto none"),
     **_each("pooler-config", "one", _ONLY_TEXT),

@@ -26,10 +26,10 @@ class Reporter:
         self._reports.note_change()
         self._send_soon()
 
-    def attach(self, router: Hashable, info: pb.WorkerInfo) -> None:
+    def attach(self, router: Hashable, info: pb.WorkerInfo, *gossip: pb.Gossip) -> None:
         self._reports.attach(router, load := self._count_load(), time.monotonic())
         self._mail[router] = asyncio.Queue()
-        self._mail[router].put_nowait(pb.AttachResponse(info=info, load=load))
+        self._mail[router].put_nowait(pb.AttachResponse(info=info, load=load, gossip=gossip))
 
     def detach(self, router: Hashable) -> None:
         self._reports.detach(router)

@@ -12,6 +12,7 @@ from kvengine.cache.manager import PEER
 from kvengine.cache.tiers import Copy
 from kvengine.plan import NO_DRAFTING, Drafting, Plan, Sampled, Score, work_of
 from kvengine.sampling.params import Sampling
+from kvengine.scheduling.lora_slots import LoraSlots
 from kvengine.scheduling.scheduler import Scheduler
 from kvengine.sequence import (
     ENDED,
@@ -24,6 +25,7 @@ from kvengine.sequence import (
     PAUSED,
     RECEIVING,
     SHARED,
+    Adapter,
     Sequence,
 )
 from kvengine.speculative.speculator import Speculator
@@ -150,6 +152,8 @@ class WorkerState:
             load.tokens_guessed, load.guesses_accepted = speculator.num_drafts, speculator.accepted
             load.drafts_verified = speculator.rounds
         load.MergeFrom(_count_by_kind(scheduler))
+        if scheduler.lora:
+            load.MergeFrom(_list_adapters(scheduler, scheduler.lora))
         return load
 
     def plan_step(self) -> Plan:
@@ -167,6 +171,13 @@ class WorkerState:
             self._pulls += filter(None, [go_on(sequence)])
         if self.is_drained:
             self.reports.owe_news_to_all()
+
+    def finish_adapter_load(self, adapter: Adapter, fault: str = "") -> None:
+        """After a fault, the routers try its sequences on other workers."""
+        assert self.scheduler.lora
+        self.scheduler.lora.finish_load(adapter, has_failed=bool(fault))
+        for key in [one.key for one in self.scheduler.sequences if fault and one.adapter == adapter]:
+            self._report(pb.Event(key=key, dropped=pb.Event.Dropped(adapter_fault=fault)))
 
     def take_pulls(self) -> list[Pull]:
         """Those that no command gave at once."""
@@ -199,6 +210,8 @@ class WorkerState:
 
     def _new(self, key: str, spec: pb.SequenceSpec, **traits: Any) -> Sequence:
         params = _unpack_sampling(spec.sampling)
+        if spec.HasField("adapter"):
+            traits["adapter"] = adapter_of(spec.adapter)
         sequence = Sequence(
             key, list(spec.token_ids), spec.prompt_length, params, spec.choice, spec.cache_salt, **traits
         )
@@ -300,7 +313,7 @@ class WorkerState:
 
 
 def _count_by_kind(scheduler: Scheduler) -> pb.WorkerLoad:
-    everyone = [*scheduler.running.values(), *scheduler.waiting.values(), *scheduler.held.values()]
+    everyone = scheduler.sequences
     lengths = [
         len(one.token_ids)
         for one in everyone
@@ -316,6 +329,23 @@ def _count_by_kind(scheduler: Scheduler) -> pb.WorkerLoad:
         batch_sequences=len([one for one in everyone if one.batch]),
         batch_backlog_tokens=sum(left for is_batch, left in prompts if is_batch),
     )
+
+
+def _list_adapters(scheduler: Scheduler, slots: LoraSlots) -> pb.WorkerLoad:
+    wanted = {
+        (one.adapter.id, one.lacks_adapter)
+        for one in scheduler.sequences
+        if one.adapter and one.status is not PAUSED
+    }
+    return pb.WorkerLoad(
+        adapters_loaded=[one.id for one in slots.adapters],
+        adapters_running=sorted(name for name, waits in wanted if not waits),
+        adapters_waiting=sorted(name for name, waits in wanted if waits),
+    )
+
+
+def adapter_of(message: pb.Adapter) -> Adapter:
+    return Adapter(message.id, message.path, message.revision)
 
 
 def _unpack_sampling(message: pb.Sampling) -> Sampling:

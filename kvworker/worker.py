@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,6 +28,8 @@ from kvengine.runners.drafter import Drafter
 from kvengine.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from kvengine.speculative.speculator import Speculator
 from kvrelay.blocks import DISK, HOST
+from kvrelay.errors import StartupError
+from kvrelay.gossip import Gossip, Neighbour
 from kvrelay.network import PROTOCOL_VERSION
 from kvrelay.tasks import until_one_ends
 from kvrelay.tracing import Tracing
@@ -36,6 +39,7 @@ from kvtransfer.shard import shards_of
 from kvtransfer.transport import Transport
 from kvworker.calibration import calibrate
 from kvworker.changes import Changes
+from kvworker.lora.loader import AdapterLoader
 from kvworker.meter import Meter
 from kvworker.preparer import Preparer
 from kvworker.reporter import Reporter
@@ -51,12 +55,21 @@ from kvworker.transfers import Transfers
 log = logging.getLogger(__name__)
 
 _DISK_RETRY_SECONDS = 60
+_LONGEST_REFUSAL = 800  # Characters. It travels in a header.
 
 
 def _proposer_for(drafter: Drafter | None) -> Proposer:
     if not drafter:
         return NgramProposer()
     return MtpProposer() if drafter.is_mtp_head else DraftModelProposer()
+
+
+@asynccontextmanager
+async def _refusing(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_LONGEST_REFUSAL])
 
 
 class Worker(stubs.WorkerServiceServicer):
@@ -112,6 +125,8 @@ class Worker(stubs.WorkerServiceServicer):
             shares_prefixes=True,
             host_blocks_total=tiers.pools(0)[HOST].total,
             disk_blocks_total=tiers.pools(0)[DISK].total,
+            max_loras=limits.lora_slots,
+            max_lora_rank=engine.runner.lora.max_rank if engine.runner.lora else 0,
             rank_addresses=[link.greeting.result() for link in followers],
         )
         self._reporter = Reporter(self.state.reports, self._load)
@@ -121,6 +136,10 @@ class Worker(stubs.WorkerServiceServicer):
         )
         self._copies = Copies(self._store, self.state, self._follow_up, followers)
         self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
+        self._adapters = (
+            AdapterLoader(engine, self.state, self._changes, followers) if limits.lora_slots else None
+        )
+        self._gossip = Gossip()
         token_bytes = [one.token_bytes * engine.rank.tp_size for one in geometries]
         self._meter = Meter(engine.step_weight_bytes, token_bytes, limits.window, time.monotonic())
         self._tracing, self._cores = tracing, engine.cores
@@ -211,17 +230,29 @@ class Worker(stubs.WorkerServiceServicer):
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
         router = RequestLog(self.info.id, self._tracing)
-        self._reporter.attach(router, self.info)
+        self._reporter.attach(router, self.info, self._gossip.greeting())
+        neighbour = Neighbour(lambda message: self.state.reports.outbox(router).gossip.append(message))
         try:
-            await until_one_ends(self._obey(router, requests), self._report(router, context))
+            await until_one_ends(self._obey(router, neighbour, requests), self._report(router, context))
         finally:
+            self._gossip.leave(neighbour)
             router.close()
             self.state.forget_router(router)
             self._reporter.detach(router)
             self._after_commands()
 
-    async def _obey(self, router: RequestLog, requests: AsyncIterator[pb.AttachRequest]) -> None:
+    async def CheckAdapter(self, request: pb.CheckAdapterRequest, context: Any) -> pb.CheckAdapterResponse:
+        async with _refusing(context):
+            if not self._adapters:
+                raise StartupError(f"{self.info.id} was started without --enable-lora")
+            return pb.CheckAdapterResponse(adapter=await self._adapters.check(request))
+
+    async def _obey(
+        self, router: RequestLog, neighbour: Neighbour, requests: AsyncIterator[pb.AttachRequest]
+    ) -> None:
         async for request in requests:
+            for message in request.gossip:
+                self._gossip.hear(neighbour, message)
             if request.HasField("pace"):
                 self.state.reports.set_pace(router, request.pace)
             for command in request.commands:
@@ -246,6 +277,8 @@ class Worker(stubs.WorkerServiceServicer):
         """Stops and starts the copies and transfers that the last decisions call for."""
         self._transfers.cancel_released()
         self._copies.start_new()
+        if self._adapters:
+            self._adapters.start_new()
         for pull in self.state.take_pulls():
             self._transfers.start(pull)
         self._changes.announce()

@@ -12,6 +12,8 @@ from typing import Any
 
 import grpc
 
+from kvrelay.errors import DeadlineExceededError
+from kvrelay.gossip import Gossip, Neighbour
 from kvrelay.network import PROTOCOL_VERSION, Network
 from kvrelay.v1 import worker_pb2 as pb
 from router.dialer import DRAIN, RESET, Dialer
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _CLOCK_DRIFT = 1e-3
+_SPREADING_SECONDS = 30
 
 
 @dataclass(eq=False)
@@ -53,8 +56,9 @@ class WorkerConnections:
         """`on_lag` is told how much later than usual each report is read."""
         self._on_lag = on_lag
         self.membership_changed = asyncio.Event()
-        self.others_by_role = Counter[str]()
+        self.others_by_role, self.gossip = Counter[str](), Gossip()
         self._dispatcher, self._dialer, self._membership = dispatcher, Dialer(network), membership
+        self.ask = self._dialer.ask
         self._listed: set[str] = set()
         self._others: dict[str, str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -106,6 +110,18 @@ class WorkerConnections:
             return worker
         return await self._dialer.drain([worker.address] if worker else list(self._others), worker_id)
 
+    async def publish(self, fact: pb.Fact) -> None:
+        """Returns once every router and worker has it."""
+        has_spread = asyncio.Event()
+        self.gossip.publish(fact, time.time_ns(), has_spread.set)
+        self.flush()
+        try:
+            await asyncio.wait_for(has_spread.wait(), _SPREADING_SECONDS)
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"the change is made, but not every router and worker confirmed it in {_SPREADING_SECONDS} s"
+            ) from None
+
     def reset_prefix_caches(self) -> None:
         """A linked worker does so before it sees any later job from this router, and the others soon."""
         linked = [worker for worker, link in self._links.items() if not link.is_closing]
@@ -141,7 +157,9 @@ class WorkerConnections:
                         complain(reason, reason)
                     elif hello:
                         causes_logged.clear()
-                        await self._converse(worker := WorkerView(address, hello.info, hello.load), call)
+                        await self._converse(
+                            worker := WorkerView(address, hello.info, hello.load), hello, call
+                        )
             except grpc.aio.AioRpcError as error:
                 # A worker that has drained stays listed for a moment. A refusal is from its successor.
                 has_drained = worker and worker.load.draining and not worker.sequences
@@ -157,7 +175,7 @@ class WorkerConnections:
             return f"it speaks protocol {info.protocol_version}, too far from {PROTOCOL_VERSION}"
         return self._membership.why_refused(info, (one.info for one in self._dispatcher.workers.samples))
 
-    async def _converse(self, worker: WorkerView, call: Any) -> None:
+    async def _converse(self, worker: WorkerView, hello: pb.AttachResponse, call: Any) -> None:
         dispatcher = self._dispatcher
         if worker.id in dispatcher.workers.by_id:
             return  # It is listed under two addresses.
@@ -165,6 +183,9 @@ class WorkerConnections:
         link = self._links[worker] = _Link(worker)
         sender = asyncio.create_task(self._send_commands(link, call))
         worker.is_retired = worker.address in self._others and worker.address not in self._listed
+        neighbour = Neighbour(lambda message: dispatcher.outbox(worker).gossip.append(message))
+        for greeting in hello.gossip:  # A worker of the first release has none.
+            self.gossip.meet(neighbour, greeting)
         dispatcher.add_worker(worker)
         log.info("%s has joined, at %s", worker.id, worker.address)
         try:
@@ -173,6 +194,9 @@ class WorkerConnections:
             while (report := await call.read()) is not grpc.aio.EOF:
                 now = time.monotonic()
                 self._on_lag(link.lag_of(report.sent_at, now))
+                if report.gossip:
+                    for message in report.gossip:
+                        self.gossip.hear(neighbour, message)
                 dispatcher.on_report(worker, report, now)
                 self.flush()
                 if worker.is_retired:
@@ -180,6 +204,7 @@ class WorkerConnections:
         finally:
             log.info("%s has left%s", worker.id, " this router's share" * link.is_closing)
             sender.cancel()
+            self.gossip.leave(neighbour)
             del self._links[worker]
             link.is_gone.set()
             dispatcher.remove_worker(worker)
@@ -192,7 +217,7 @@ class WorkerConnections:
             while not link.is_closing:
                 await link.has_mail.wait()
                 link.has_mail.clear()
-                while worker.outbox.commands or worker.outbox.HasField("pace"):
+                while worker.outbox.commands or worker.outbox.HasField("pace") or worker.outbox.gossip:
                     await call.write(worker.take_outbox())
                 link.is_closing = worker.is_retired and not (
                     link.is_awaited or self._dispatcher.is_using(worker)

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from kvrelay.errors import StartupError
 from kvrelay.network import Network
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
@@ -37,6 +38,19 @@ class Dialer:
                 stack.callback((greeting := asyncio.ensure_future(call.read())).cancel)
                 await asyncio.wait([greeting], timeout=_TURN_SECONDS)
             yield call, await greeting or None
+
+    async def ask(self, address: str, method: str, request: object) -> Any:
+        """Raises `StartupError` if the worker refuses, and gives None if it cannot be reached."""
+        async with self._network.channel(address) as channel:
+            try:
+                return await getattr(WorkerServiceStub(channel), method)(
+                    request, metadata=self._network.metadata
+                )
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise StartupError(error.details()) from None
+                log.warning("no answer from the worker at %s: %s", address, error.details())
+                return None
 
     async def drain(self, addresses: Collection[str], worker_id: str) -> WorkerView | None:
         """Whichever of them has that id. Returns the last that was heard of it."""

@@ -21,6 +21,7 @@ from kvrelay.tracing import Tracing, traceparent_of
 from kvrelay.types import ModelInfo
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2
+from router.adapters import Adapters
 from router.connections import WorkerConnections
 from router.dispatch.demand import PoolDemand, pool_demands
 from router.dispatch.dispatcher import Dispatcher, Patience
@@ -33,6 +34,7 @@ from router.limits import validation
 from router.limits.access import Caller
 from router.limits.admission import SHUTTING_DOWN, SMALL_BYTES, Admission, Ticket
 from router.limits.quotas import Quotas
+from router.outputs.choice import adapter_in
 from router.outputs.pacer import Pacer
 from router.outputs.reply import Reply
 from router.outputs.request_log import FINISHED, Entry, RequestLog
@@ -44,6 +46,7 @@ from router.text.model_text import ModelText
 
 # However short, a completion takes as long to set up as so many bytes take to read.
 _BYTES_PER_PROMPT = 512
+_NAMES_TO_LIST = 20
 _NO_WORKER = "no worker is ready"
 # As Python's integers, in the prompt that choices share.
 _BYTES_PER_TOKEN = 40
@@ -70,8 +73,9 @@ class Router:
         membership = Membership(text.tokenizer_id, allows_dummy_weights=settings.load_format == "dummy")
         self._pacer = Pacer()
         self.connections = WorkerConnections(dispatcher, Network(settings), membership, self._pacer.note_lag)
+        self.adapters = Adapters(settings, self.model_names, self.connections, dispatcher.workers)
         self.totals = Totals(numbers, dispatcher, self._own_demand)
-        of_cluster = ClusterCollector(self.model_name, dispatcher.workers, self.totals)
+        of_cluster = ClusterCollector(self.model_name, dispatcher, self.totals, self.adapters.names_of)
         self.metrics = Metrics(self.model_name, numbers, of_cluster)
         self.request_log = RequestLog(self.metrics)
         self.grammar_check = GrammarCheck(text.folder)
@@ -104,6 +108,7 @@ class Router:
             self._dispatcher.patience = replace(self._dispatcher.patience, for_a_worker=0)
         self._dispatcher.tick(time.monotonic())
         self.admission.tick()
+        self.adapters.tick()
         self.lifecycle.tick(self.worker_count)
         if self.numbers.processes > 1:
             self.totals.publish()
@@ -211,9 +216,16 @@ class Router:
 
         return await ticket.run(decode, is_large=ticket.size > SMALL_BYTES)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            raise UnknownModelError(f"model: {name[:100]!r} is not served here; {self.model_name!r} is")
+    def check_model(self, name: str | None, caller: Caller, adapter_id: str = "") -> str:
+        """Returns the name that its replies have. An adapter that the key may not use seems not to exist."""
+        if not name or name in self.model_names:
+            return self.model_name
+        if self.adapters.has(name, caller, adapter_id):
+            return name
+        names = [self.model_name, *self.adapters.names(caller)]
+        more = f" and {len(names) - _NAMES_TO_LIST} more in /v1/models" * (len(names) > _NAMES_TO_LIST)
+        listed = f"{', '.join(map(repr, names[:_NAMES_TO_LIST]))}{more} {'are' if names[1:] else 'is'}"
+        raise UnknownModelError(f"model: {name[:100]!r} is not served here; {listed}")
 
     def model_info(self) -> ModelInfo:
         """Limits are the least of any worker's, so that a request can run wherever it lands.
@@ -256,11 +268,13 @@ class Router:
         traceparent: str,
         cuts_max_tokens: bool,
     ) -> tuple[Reply, list[Job]]:
-        self.check_model(request.model)
+        adapter = await self._adapter_for(request, caller)
         model, block_sizes = self.model_info(), self._dispatcher.workers.block_sizes
         salt = request.cache_salt if self._caches_prefixes else uuid.uuid4().hex
         shared = worker_pb2.SequenceSpec(
-            cache_salt=f"{caller.tenant} {salt}",  # A tenant's name has no space.
+            # A tenant's name has no space or slash.
+            cache_salt=f"{f'{adapter.id}/' if adapter else ''}{caller.tenant} {salt}",
+            adapter=adapter,
             request_id=caller.request_id,
             traceparent=traceparent,
             batch=request.priority > 0,
@@ -271,7 +285,7 @@ class Router:
             prompts, n = processor.read_request(
                 request, self.text, model, caller.tenant, ticket.stop_if_closed, cuts_max_tokens
             )
-            reply = Reply(prompts, n, caller, ticket, self.text, self.metrics, self._pacer)
+            reply = Reply(prompts, n, caller, ticket, self.text, self.metrics, self._pacer, shared.adapter.id)
             if isinstance(request, pb.GenerateStreamRequest) and request.resume:
                 validation.check_resume(request, model)
                 reply.resume(request.resume)
@@ -288,6 +302,18 @@ class Router:
             if fault := await self.grammar_check.fault_in(grammar.text, ticket.grammar_turns):
                 raise InvalidRequestError(f"{grammar.field}: {fault}")
         return reply, jobs
+
+    async def _adapter_for(
+        self, request: processor.GenerateRequest, caller: Caller
+    ) -> worker_pb2.Adapter | None:
+        """A stream that resumes stays on the version that it began on."""
+        resumed = request.resume if isinstance(request, pb.GenerateStreamRequest) else []
+        begun_on = {adapter_in(one.origin) for one in resumed if one.origin}
+        name = self.check_model(request.model, caller, version := max(begun_on, default=""))
+        adapter = None if name == self.model_name else await self.adapters.find(name, version)
+        if begun_on - {adapter.id if adapter else ""}:
+            raise InvalidRequestError("resume: the reply began on another model")
+        return adapter
 
     def _own_demand(self) -> dict[str, PoolDemand]:
         dispatcher, others = self._dispatcher, self.connections.others_by_role

@@ -5,6 +5,7 @@ import asyncio
 import shlex
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvbench.live.serving import serving
@@ -20,9 +21,9 @@ _BUILT_IN = [name for name in WORKLOADS if name != "fixed"]
 _FIGURES = ["Output tokens/s", "Slowest first token, s", "p99 gap, ms", "Prompt tokens cached, %"]
 
 
-async def _measure(address: str, options: Options) -> tuple[float, ...]:
+async def measure(address: str, options: Options, adapters: Sequence[str] = ()) -> tuple[float, ...]:
     benchmark = Benchmark(Plan(options), Targets())
-    await benchmark.measure(GrpcServer(address))
+    await benchmark.measure(GrpcServer(address, adapters=adapters))
     if (result := summary_of(benchmark.runs[0]))["failed"]:
         raise KvrelayError(f"requests failed: {result['errors']}")
     return (
@@ -53,7 +54,7 @@ def main() -> None:
             for turn in range(asked.rounds):
                 for flags, address in clusters[:: -1 if turn % 2 else 1]:  # Drift then favours none.
                     options = Options(name, period=period, length_scale=asked.length_scale)
-                    figures = asyncio.run(_measure(address, options))
+                    figures = asyncio.run(measure(address, options))
                     results[name, flags].append(figures)
                     print(name, repr(flags), *(f"{one:.4g}" for one in figures), flush=True)
     rows = [

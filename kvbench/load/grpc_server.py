@@ -1,7 +1,8 @@
 """kvrelay, through its own client."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from itertools import cycle
 from pathlib import Path
 
 from kvbench.load.outcome import RequestFailedError
@@ -11,7 +12,11 @@ from kvrelay.errors import KvrelayError
 
 
 class GrpcServer:
-    def __init__(self, address: str, api_key: str | None = None, tls: bool | Path = False) -> None:
+    def __init__(
+        self, address: str, api_key: str | None = None, tls: bool | Path = False, adapters: Sequence[str] = ()
+    ) -> None:
+        """Requests take the `adapters` in turn."""
+        self._models = cycle(adapters or [""])
         self.where, self._client = address, AsyncClient(address, api_key=api_key, tls=tls)
 
     async def find_model(self) -> Model:
@@ -23,7 +28,7 @@ class GrpcServer:
         params = SamplingParams(max_tokens=output_tokens, temperature=0, ignore_eos=True)
         usage = None
         with _as_failure():
-            async with aclosing(self._client.stream(prompt, params)) as parts:
+            async with aclosing(self._client.stream(prompt, params, model=next(self._models))) as parts:
                 async for part in parts:
                     on_message(len(part.token_ids))
                     usage = part.usage

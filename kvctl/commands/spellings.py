@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,10 @@ class _Arguments:
             self.for_typer.append(flag_of(name))
             return
         value = self._value(name, attached)
+        if name == "lora_modules":  # These can be told from the model's name.
+            further = self._run(lambda word: "=" in word or word.startswith("{"))
+            self.values[name] = [*self.values.get(name, []), value, *further]
+            return
         if name not in _OF_SEVERAL:
             self.for_typer.append(f"{flag_of(name)}={value}")
             return
@@ -117,10 +121,10 @@ class _Arguments:
             raise StartupError(f"{flag_of(name)} needs a value")  # Or it would swallow the next flag unsaid.
         return self._words.popleft() if attached is None else attached
 
-    def _run(self) -> list[str]:
+    def _run(self, fits: Callable[[str], bool] = lambda word: True) -> list[str]:
         """The words up to the next flag."""
         run = []
-        while self._words and not _is_flag(self._words[0]):
+        while self._words and not _is_flag(self._words[0]) and fits(self._words[0]):
             run.append(self._words.popleft())
         return run
 

@@ -25,6 +25,7 @@ from kvtransfer.backends.collective import why_no_nccl
 from kvtransfer.nixl_agents import Agent
 from kvtransfer.transfer import TransferError
 from kvworker.health import serve_health
+from kvworker.lora.files import check_listed
 from kvworker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ def run_worker(role: str, launch: Launch, announce: Announce) -> None:
     """Returns once it has drained."""
     settings, rank = launch.settings, Rank(0, launch.settings.tp_size_of(role))
     hardware = choose_hardware(settings, share_of(launch, rank))
-    checked_spec(launch.folder, hardware, rank.tp_size, settings.hf_overrides)
+    spec = checked_spec(launch.folder, hardware, rank.tp_size, settings.hf_overrides)
+    check_listed(settings.for_pool(role), launch.folder, spec)
     if settings.kv_transport == "nccl":
         _require_nccl(hardware, settings)
     if settings.kv_transport == "nixl":

@@ -229,6 +229,10 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     }
     if (folder := expanded(settings.model)).is_dir():
         paths |= {"model": str(folder.absolute()), "served_model_name": settings.public_name}
+    paths["lora_modules"] = [
+        f"{name}={expanded(path).absolute() if expanded(path).is_dir() else path}"
+        for name, path in settings.lora_paths.items()
+    ]
     if settings.generation_folder:
         paths["generation_config"] = str(settings.generation_folder.absolute())
     return settings.model_copy(update=paths)

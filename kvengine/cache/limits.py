@@ -20,6 +20,7 @@ class Limits:
     window: int = 0  # 0 if that group holds state.
     checkpoint_tokens: int = 256  # Of a reply, between two checkpoints of its state.
     speculates: bool = False
+    lora_slots: int = 0
 
     @property
     def has_state(self) -> bool:

@@ -4,6 +4,7 @@ A rank has some of the heads and part of each MLP, so both give it only a term o
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Generic, Protocol
 
 from kvengine.distributed.group import Group
@@ -11,13 +12,14 @@ from kvengine.models.layers.attention import AttentionLayer
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.embedding import TokenMatrix
 from kvengine.models.layers.latent import LatentLayer
+from kvengine.models.layers.lora import Lora
 from kvengine.models.layers.mlp import Mlp, MlpBesideExperts, SparseMlp
 from kvengine.models.layers.mtp import MtpHead
 from kvengine.models.layers.per_layer_inputs import PerLayerInputs
 from kvengine.models.layers.recurrent import ConvLayer, DeltaNetLayer
 from kvengine.models.loader.tensors import EMBEDDING, HEAD
 from kvengine.models.loader.weights import Weights
-from kvengine.models.ops import Array, Backend, HiddenStates, KvStore, Matrix, NormInput
+from kvengine.models.ops import Array, Backend, HiddenStates, KvStore, NormInput, Product
 from kvengine.models.parts import Attention, GatedDeltaNet, LatentAttention, ShortConv
 from kvengine.models.spec import ModelSpec
 
@@ -30,7 +32,7 @@ _MIXERS: dict[type, Any] = {
 
 
 class MixerLayer(Protocol[Array]):
-    out: Matrix[Array]
+    out: Product[Array]
 
     def mix(self, x: NormInput[Array], cache: Any, layer: int) -> Array:
         """Returns the input of `out`. `layer` is its number within the cache's group."""
@@ -83,6 +85,7 @@ class Model(Protocol[Array]):
 
     spec: ModelSpec
     group: Group
+    lora: Lora[Array] | None
 
     def forward(
         self,
@@ -95,11 +98,21 @@ class Model(Protocol[Array]):
 
 
 class Decoder(Generic[Array]):
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Backend[Array], group: Group) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        ops: Backend[Array],
+        group: Group,
+        lora: Lora[Array] | None = None,
+    ) -> None:
         self._ops: Backend[Array] = ops
-        self.spec, self.group, build = spec, group, Builder(spec, weights, ops, group)
-        self._embedding: TokenMatrix[Array] = TokenMatrix(build, EMBEDDING)
-        self._head: TokenMatrix[Array] = self._embedding if spec.tied_embeddings else TokenMatrix(build, HEAD)
+        self.spec, self.group, build = spec, group, Builder(spec, weights, ops, group, lora)
+        self.lora: Lora[Array] | None = lora
+        embedding = TokenMatrix(build, EMBEDDING)
+        head = embedding if spec.tied_embeddings else TokenMatrix(build, HEAD)
+        self._embedding: Product[Array] = embedding.as_embedding(lora, EMBEDDING)
+        self._head: Product[Array] = lora.beside_head(head, HEAD) if lora else head
         self._per_layer: PerLayerInputs[Array] | None = (
             PerLayerInputs(build) if spec.per_layer_input_size else None
         )
@@ -109,8 +122,10 @@ class Decoder(Generic[Array]):
         self._final_norm: Array = build.norm("norm")
         self.mtp_head: MtpHead[Array] | None = None
         if spec.has_mtp_head:
-            own = build.within(f"layers.{spec.layers}")
-            self.mtp_head = MtpHead(own, Layer(spec.layers, own), self._embedding, self._head)
+            own = replace(build, lora=None).within(f"layers.{spec.layers}")
+            self.mtp_head = MtpHead(own, Layer(spec.layers, own), embedding, head)
+        if lora:
+            lora.allocate(weights.dtype)
 
     def forward(
         self,
@@ -119,8 +134,8 @@ class Decoder(Generic[Array]):
         caches: Sequence[KvStore],
         states: HiddenStates[Array] | None,
     ) -> Array:
-        ops, spec, per_layer = self._ops, self.spec, self._per_layer
-        residual = self._embedding.look_up(token_ids)  # [token, hidden]
+        ops, spec, per_layer, lora = self._ops, self.spec, self._per_layer, self.lora
+        residual = self._embedding.multiply(token_ids)  # [token, hidden]
         inputs = per_layer.of(token_ids, residual) if per_layer else residual
         update = None
         for index, layer in enumerate(self._layers):
@@ -129,6 +144,8 @@ class Decoder(Generic[Array]):
                 # All caches are written now; only the rows that predict a token matter from here.
                 residual, mixed = ops.take_rows(residual, logit_rows), ops.take_rows(mixed, logit_rows)
                 inputs = ops.take_rows(inputs, logit_rows) if per_layer else residual
+                if lora:
+                    lora.keep_logit_rows()
             update = layer.finish(residual, mixed)
             if per_layer:
                 ops.add(residual, update)
@@ -141,6 +158,8 @@ class Decoder(Generic[Array]):
             states.write(hidden)
             self.mtp_head.store(token_ids, caches, states)
             hidden = ops.take_rows(hidden, logit_rows)
+            if lora:
+                lora.keep_logit_rows()
         logits = self._head.multiply(hidden)
         if spec.logit_cap:
             ops.soft_cap(logits, spec.logit_cap)

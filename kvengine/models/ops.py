@@ -52,6 +52,32 @@ class Mixture(Protocol[Array]):
         """The weighted sum of the experts that `scores[token, expert]` choose. Of equals, the first wins."""
 
 
+class LoraParts(NamedTuple, Generic[Array]):
+    """The runs of one product's outputs that each have an A and a B of their own."""
+
+    spans: Array  # [part, (its row in the table, first input, inputs, first output, outputs)]
+    inputs: int  # Of each. A first input is a multiple of it.
+    most_outputs: int
+    alignment: int  # It divides every first output and count of outputs.
+    looks_up: bool  # `x` holds token ids, as for an embedding.
+
+
+class LoraKernels(Protocol[Array]):
+    """They read `values[slot]`. There, `table[slot, part]` gives a rank and the start of A, which B follows.
+
+    A is `[rank, input]`, and B is `[output, rank]`. Both have zeros up to a multiple of 16 rows.
+    """
+
+    @property
+    def tile_rows(self) -> int: ...
+
+    def pack(self, matrix: torch.Tensor) -> torch.Tensor:
+        """An A or a B on the host, flat, in the order that the kernels read."""
+
+    def add(self, out: Array, x: Array, tiles: Array, parts: LoraParts[Array]) -> None:
+        """`out += x @ A.T @ B.T`. Each of `tiles` is a slot, and then its rows. Padding is -1."""
+
+
 class KvStore(Protocol):
     """A cache group's pool as transfers see it. Both calls are safe during a step that uses other blocks.
 
@@ -135,6 +161,13 @@ class Backend(Protocol[Array]):
     def head_matrices(self, weights: torch.Tensor) -> Product[Array]:
         """`weights[head, output, input]`. Each head's columns of `x` take that head's matrix."""
 
+    def lora_kernels(
+        self, values: torch.Tensor, table: torch.Tensor, most_rank: int
+    ) -> LoraKernels[Array]: ...
+
+    def lora_dtype(self, of_weights: torch.dtype) -> torch.dtype:
+        return of_weights
+
     def block_bytes(self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int) -> int:
         """State has blocks of one token."""
         return group.geometry(dtype).token_bytes * block_size
@@ -191,12 +224,12 @@ class Backend(Protocol[Array]):
         return self.gate(self.columns(gate_up, 1, width), self.columns(gate_up, 0, width), activation)
 
     def multiply_normed(
-        self, matrix: Matrix[Array], residual: Array, update: Array | None, weight: Array, epsilon: float
+        self, matrix: Product[Array], residual: Array, update: Array | None, weight: Array, epsilon: float
     ) -> Array:
         """One operation, so that a back end can write the norm in the form that the matrix takes."""
         return matrix.multiply(self.add_rms_norm(residual, update, weight, epsilon))
 
-    def multiply_activated(self, matrix: Matrix[Array], gate_up: Array, activation: Activation) -> Array:
+    def multiply_activated(self, matrix: Product[Array], gate_up: Array, activation: Activation) -> Array:
         """Likewise."""
         return matrix.multiply(self.activate(gate_up, activation))
 

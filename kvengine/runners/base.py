@@ -32,7 +32,7 @@ class Runner(ABC, Generic[Array]):
         shared: KvStore | None = None,
     ) -> None:
         """An MTP head has no pool of its own: it is given the model's first as `shared`."""
-        self.limits = limits
+        self.limits, self.lora = limits, model.lora
         # By cache group. A copy has the same pool, but leaves alone what the original's steps have recorded.
         self.caches: list[Any] = [copy(shared)] if shared else caches_for(backend, model, kv_dtype, limits)
         self._hidden_states: HiddenStateTable[Array] | None = None
@@ -80,6 +80,8 @@ class Runner(ABC, Generic[Array]):
         """Runs every kernel once, so that no request waits for the compiler."""
         for token_ids in ([0], [0, 0]):
             self.launch([Chunk("warm-up", 0, token_ids, [0, 0], (GREEDY,))])()
+        if self.lora:
+            self.launch([Chunk("warm-up", 0, [0], [0], (GREEDY,), lora_slot=0)])()
         region = KvRegion(range(1), range(1), range(1))
         for cache in self.caches:
             data = cache.device.host_buffer(cache.geometry.wire_bytes(region), torch.uint8)

@@ -14,6 +14,7 @@ class Bucket(NamedTuple):
     tokens: int
     logit_rows: int
     prompts: int
+    has_lora: bool = False  # A step with no adapter is spared their launches.
 
 
 def buckets(limits: Limits) -> list[Bucket]:

@@ -25,7 +25,7 @@ from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled, tokens_by_key
 from kvengine.runners.base import Pending, Runner
 from kvengine.runners.buckets import buckets, eager_sizes
 from kvengine.runners.edits import Edits
-from kvengine.runners.group_inputs import GroupInputs, PagedInputs, StateInputs
+from kvengine.runners.group_inputs import GroupInputs, LoraInputs, PagedInputs, StateInputs
 from kvengine.runners.logits import Scoring, edited_rows, upload
 from kvengine.runners.staging import Staging
 from kvengine.runners.unread import UnreadTokens
@@ -55,6 +55,8 @@ class DeviceRunner(Runner[Tensor]):
             else PagedInputs(one, limits, max(model.spec.max_positions, tokens))
             for one in self.caches
         ]
+        if model.lora:
+            self._groups.append(LoraInputs(model.lora, limits))
         # Token ids, positions and logit rows, and then each group's arrays.
         self._inputs = Staging(
             self._device,
@@ -152,7 +154,8 @@ class DeviceRunner(Runner[Tensor]):
                 one.logit_rows,
                 *(size for group in self._groups for size in group.lengths(one)),
             )
-            for one in buckets(self.limits)
+            for plain in buckets(self.limits)
+            for one in [plain, plain._replace(has_lora=True)][: 1 + bool(self.lora)]
         ]
 
     def _accept_drafts(self, plan: Plan, accepted: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What a step must tell each cache group on a device, as arrays that the runner stages with the rest."""
+"""What a step must tell each cache group and LoRA on a device, as arrays that the runner stages."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,8 +9,9 @@ from torch import Tensor
 from kvengine.backends.gpu.cache import PagedCache
 from kvengine.backends.gpu.paged_attention import StepInputs
 from kvengine.backends.gpu.recurrent_cache import RecurrentCache
-from kvengine.batch import Indices, Layout, StateSpan, indices, state_spans
+from kvengine.batch import Indices, Layout, StateSpan, indices, lora_tiles, state_spans
 from kvengine.cache.limits import Limits
+from kvengine.models.layers.lora import Lora
 from kvengine.plan import Plan
 from kvengine.runners.block_tables import BlockTables
 from kvengine.runners.buckets import Bucket
@@ -80,3 +81,26 @@ class StateInputs:
 
     def begin_step(self, positions: Tensor, staged: Sequence[Tensor]) -> None:
         self._cache.begin_step(positions, *staged)
+
+
+class LoraInputs:
+    def __init__(self, lora: Lora[Tensor], limits: Limits) -> None:
+        self._lora, self._rows = lora, lora.kernels.tile_rows
+        self.capacities = [self._most_tiles(limits.max_step_tokens) * (1 + self._rows)] * 2
+        self.paddings = [-1, -1]
+
+    def arrays(self, plan: Plan, layout: Layout, may_shift: bool) -> list[Indices]:
+        return lora_tiles(plan, layout, self._rows)
+
+    def lengths(self, bucket: Bucket) -> tuple[int, ...]:
+        return tuple(self._most_tiles(rows) * bucket.has_lora for rows in (bucket.tokens, bucket.logit_rows))
+
+    def after_shift(self, positions: Tensor, staged: Sequence[Tensor]) -> None:
+        """No row changes its adapter."""
+
+    def begin_step(self, positions: Tensor, staged: Sequence[Tensor]) -> None:
+        self._lora.begin_step(*staged)
+
+    def _most_tiles(self, rows: int) -> int:
+        adapters = min(rows, self._lora.slots)
+        return adapters + (rows - adapters) // self._rows

@@ -60,12 +60,15 @@ class HostRunner(Runner[Array]):
         plan = self.settled(plan)
         if self._hidden_states:
             self._hidden_states.begin_step(plan)
-        return self._step(Batch.of(plan, self.limits))
+        lora = self._model.lora
+        return self._step(Batch.of(plan, self.limits, lora.kernels.tile_rows if lora else 0))
 
     def _compute(self, batch: Batch) -> Array:
         indices = self._backend.indices
         for cache in self.caches:
             cache.begin_step(batch)
+        if lora := self._model.lora:
+            lora.begin_step(*map(indices, batch.lora_tiles))
         token_ids, logit_rows = indices(batch.token_ids), indices(batch.logit_rows)
         return self._model.forward(token_ids, logit_rows, self.caches, self._hidden_states)
 

@@ -17,6 +17,7 @@ from typing import Protocol
 from kvengine.cache.limits import Limits
 from kvengine.cache.manager import CacheManager, Hit, Holding
 from kvengine.plan import Plan, Sampled
+from kvengine.scheduling.lora_slots import LoraSlots
 from kvengine.scheduling.token_budget import TokenBudget
 from kvengine.sequence import (
     ENDED,
@@ -89,6 +90,7 @@ class Scheduler:
         self.limits, self._prefill, self._decode, self.speculator = limits, prefill, decode, speculator
         self.step_times = StepTimes()
         self.cache = CacheManager(limits, self.step_times)
+        self.lora = LoraSlots(limits.lora_slots) if limits.lora_slots else None
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}  # Oldest first.
         self.held: dict[
@@ -108,6 +110,10 @@ class Scheduler:
     @property
     def active(self) -> int:
         return len(self.running) + len(self.held)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.running.values(), *self.waiting.values(), *self.held.values()]
 
     @property
     def is_stepping(self) -> bool:
@@ -175,6 +181,8 @@ class Scheduler:
         else:
             sequence.become(RUNNING)
             self.running[sequence.key] = sequence
+            if sequence.adapter:
+                self._assign_lora_slots()
         return True
 
     def end_load(self, sequence: Sequence, *, has_failed: bool) -> None:
@@ -238,6 +246,7 @@ class Scheduler:
         decision = Decision()
         if not (self.cache.can_step and self._grow_running(decision) and self._make_room(decision)):
             return decision
+        self._assign_lora_slots()
         streams, others = list[Sequence](), list[Sequence]()
         for one in self.running.values():
             if (left := one.unscheduled) == 1 and not one.batch:
@@ -252,6 +261,8 @@ class Scheduler:
         if self.speculator and decision.plan:
             self._speculate(self.speculator, decision.plan)
         self.cache.prepare(decision.plan, self.running)
+        for chunk in decision.plan if self.lora else ():
+            chunk.lora_slot = self.running[chunk.key].lora_slot
         if decision.plan:
             self._in_flight.append(_Step(decision.plan))
         if self.cache.tiers.is_on:
@@ -291,9 +302,17 @@ class Scheduler:
             elif sequence.outgoing is HANDING_OFF and not sequence.unconfirmed:
                 sequence.become(PAUSED)
                 self.held[sequence.key] = running.pop(sequence.key)
+                if self.lora:
+                    self.lora.release(sequence)
         for holding in step.to_release:
             self.cache.release(holding)
         return gains
+
+    def _assign_lora_slots(self) -> None:
+        if self.lora:
+            self.lora.assign(
+                self.running.values(), (one for one in self.held.values() if one.status is not PAUSED)
+            )
 
     def _speculate(self, speculator: Speculator, plan: Plan) -> None:
         """Draft tokens take only spare blocks, and a step has no more rows of logits than a full batch."""
@@ -320,7 +339,8 @@ class Scheduler:
             if len(one.token_ids) + one.in_doubt >= len(one.blocks) * size
         ]
         for sequence in full:
-            needed = blocks_for(sequence.scheduled + sequence.in_doubt + sequence.unscheduled, size)
+            ahead = sequence.unscheduled or sequence.lacks_adapter  # It may get that for this step.
+            needed = blocks_for(sequence.scheduled + sequence.in_doubt + ahead, size)
             while len(sequence.blocks) < needed and sequence.key in self.running:
                 if self.cache.pool.free:
                     self.cache.grow(sequence, 1)
@@ -386,6 +406,8 @@ class Scheduler:
             self._in_flight[-1].to_release.append(holding)
         else:
             self.cache.release(holding)
+        if self.lora:
+            self.lora.release(sequence)
         if self.speculator:
             self.speculator.proposer.forget(sequence)
 

@@ -76,6 +76,16 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/LoadLoraAdapter',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/UnloadLoraAdapter',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -132,6 +142,19 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -169,6 +192,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.DrainWorker,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -367,6 +400,60 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/DrainWorker',
             kvrelay_dot_v1_dot_inference__pb2.DrainWorkerRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/LoadLoraAdapter',
+            kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/UnloadLoraAdapter',
+            kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

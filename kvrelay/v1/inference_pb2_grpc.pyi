@@ -50,6 +50,9 @@ class InferenceServiceStub:
     """Migrates a worker's sequences elsewhere, and returns when it has left. It needs a key of the
     tenant "admin" or, if the router has no keys, a call from the router's own machine.
     """
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]
+    """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root."""
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -73,6 +76,9 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Migrates a worker's sequences elsewhere, and returns when it has left. It needs a key of the
     tenant "admin" or, if the router has no keys, a call from the router's own machine.
     """
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root."""
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
@@ -135,5 +141,20 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Migrates a worker's sequences elsewhere, and returns when it has left. It needs a key of the
         tenant "admin" or, if the router has no keys, a call from the router's own machine.
         """
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _inference_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.LoadLoraAdapterResponse]]:
+        """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root."""
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _inference_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadLoraAdapterResponse]]: ...
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

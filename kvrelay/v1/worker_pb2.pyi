@@ -36,26 +36,166 @@ SAMPLING_REVISION_TOKEN_LISTS: SamplingRevision.ValueType  # 1
 Global___SamplingRevision: _TypeAlias = SamplingRevision  # noqa: Y015
 
 @_typing.final
+class CheckAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A folder, or a name on the hub."""
+    root: _builtins.str
+    """If set, a folder must be within this one. The adapter then also stays in host memory."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        root: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "root", b"root"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckAdapterRequest: _TypeAlias = CheckAdapterRequest  # noqa: Y015
+
+@_typing.final
+class CheckAdapterResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
+    def __init__(
+        self,
+        *,
+        adapter: Global___Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckAdapterResponse: _TypeAlias = CheckAdapterResponse  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """One version of a LoRA adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """A hash of its values."""
+    path: _builtins.str
+    """A folder, unless it has a revision, which is a commit on the hub."""
+    revision: _builtins.str
+    rank: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        path: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        rank: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path", "rank", b"rank", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class Fact(_message.Message):
+    """What admins have changed at run time. Every router and worker keeps all of it; see kvrelay/gossip.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    version: _builtins.int
+    """The higher one stands."""
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        version: _builtins.int = ...,
+        adapter: Global___Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "key", b"key", "value", b"value", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
+    _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
+
+Global___Fact: _TypeAlias = Fact  # noqa: Y015
+
+@_typing.final
+class Gossip(_message.Message):
+    """A side's first has all the facts that it knows. A worker sends no other until the router has sent one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FACTS_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SPREAD_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """If set, answer with it in `spread`, once all that you have told have answered."""
+    spread: _builtins.int
+    @_builtins.property
+    def facts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fact]: ...
+    def __init__(
+        self,
+        *,
+        facts: _abc.Iterable[Global___Fact] | None = ...,
+        number: _builtins.int = ...,
+        spread: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts", "number", b"number", "spread", b"spread"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gossip: _TypeAlias = Gossip  # noqa: Y015
+
+@_typing.final
 class AttachRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COMMANDS_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
+    GOSSIP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
     @_builtins.property
     def pace(self) -> Global___Pace:
         """Holds until the next. It starts as all zeros."""
 
+    @_builtins.property
+    def gossip(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gossip]: ...
     def __init__(
         self,
         *,
         commands: _abc.Iterable[Global___Command] | None = ...,
         pace: Global___Pace | None = ...,
+        gossip: _abc.Iterable[Global___Gossip] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "pace", b"pace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "gossip", b"gossip", "pace", b"pace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -104,6 +244,7 @@ class AttachResponse(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
+    GOSSIP_FIELD_NUMBER: _builtins.int
     sent_at: _builtins.float
     """By the worker's own clock. Its differences show a router whether it reads late."""
     @_builtins.property
@@ -120,6 +261,8 @@ class AttachResponse(_message.Message):
     def cache(self) -> Global___CacheNews:
         """From the second message on, which begins with all that the cache holds."""
 
+    @_builtins.property
+    def gossip(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gossip]: ...
     def __init__(
         self,
         *,
@@ -128,10 +271,11 @@ class AttachResponse(_message.Message):
         events: _abc.Iterable[Global___Event] | None = ...,
         cache: Global___CacheNews | None = ...,
         sent_at: _builtins.float = ...,
+        gossip: _abc.Iterable[Global___Gossip] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "events", b"events", "info", b"info", "load", b"load", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "events", b"events", "gossip", b"gossip", "info", b"info", "load", b"load", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +631,7 @@ class SequenceSpec(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     choice: _builtins.int
     cache_salt: _builtins.str
@@ -508,6 +653,10 @@ class SequenceSpec(_message.Message):
     def targets(self) -> Global___Targets:
         """Set under adaptive placement, where workers size their steps by them."""
 
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """Only for a worker whose max_lora_rank allows it. Its id is also in cache_salt."""
+
     def __init__(
         self,
         *,
@@ -521,10 +670,11 @@ class SequenceSpec(_message.Message):
         traceparent: _builtins.str = ...,
         batch: _builtins.bool = ...,
         targets: Global___Targets | None = ...,
+        adapter: Global___Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling", "targets", b"targets"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "sampling", b"sampling", "targets", b"targets"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cache_salt", b"cache_salt", "choice", b"choice", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "score_prompt", b"score_prompt", "targets", b"targets", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "batch", b"batch", "cache_salt", b"cache_salt", "choice", b"choice", "prompt_length", b"prompt_length", "request_id", b"request_id", "sampling", b"sampling", "score_prompt", b"score_prompt", "targets", b"targets", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -824,15 +974,19 @@ class Event(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         MOVE_FAILED_FIELD_NUMBER: _builtins.int
+        ADAPTER_FAULT_FIELD_NUMBER: _builtins.int
         move_failed: _builtins.bool
+        adapter_fault: _builtins.str
+        """Why it cannot load the sequence's adapter, if that is the cause."""
         def __init__(
             self,
             *,
             move_failed: _builtins.bool = ...,
+            adapter_fault: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["move_failed", b"move_failed"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_fault", b"adapter_fault", "move_failed", b"move_failed"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -970,6 +1124,8 @@ class WorkerInfo(_message.Message):
     SHARES_PREFIXES_FIELD_NUMBER: _builtins.int
     HOST_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     DISK_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -1000,6 +1156,9 @@ class WorkerInfo(_message.Message):
     host_blocks_total: _builtins.int
     """Of the first cache group."""
     disk_blocks_total: _builtins.int
+    max_loras: _builtins.int
+    """Both are 0 without --enable-lora."""
+    max_lora_rank: _builtins.int
     @_builtins.property
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
@@ -1035,10 +1194,12 @@ class WorkerInfo(_message.Message):
         shares_prefixes: _builtins.bool = ...,
         host_blocks_total: _builtins.int = ...,
         disk_blocks_total: _builtins.int = ...,
+        max_loras: _builtins.int = ...,
+        max_lora_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "disk_blocks_total", b"disk_blocks_total", "host_blocks_total", b"host_blocks_total", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "shares_prefixes", b"shares_prefixes", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "disk_blocks_total", b"disk_blocks_total", "host_blocks_total", b"host_blocks_total", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "shares_prefixes", b"shares_prefixes", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1093,6 +1254,9 @@ class WorkerLoad(_message.Message):
     DISK_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
     HOST_BLOCK_SECONDS_FIELD_NUMBER: _builtins.int
     DISK_BLOCK_SECONDS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_LOADED_FIELD_NUMBER: _builtins.int
+    ADAPTERS_RUNNING_FIELD_NUMBER: _builtins.int
+    ADAPTERS_WAITING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
@@ -1147,6 +1311,14 @@ class WorkerLoad(_message.Message):
     def step_cost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The fields of kvrelay.step_time.StepCost, in order."""
 
+    @_builtins.property
+    def adapters_loaded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Adapters' ids: those in the device's slots, those of sequences that have a slot, and those of the others."""
+
+    @_builtins.property
+    def adapters_running(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def adapters_waiting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1193,10 +1365,13 @@ class WorkerLoad(_message.Message):
         disk_blocks_cached: _builtins.int = ...,
         host_block_seconds: _builtins.float = ...,
         disk_block_seconds: _builtins.float = ...,
+        adapters_loaded: _abc.Iterable[_builtins.str] | None = ...,
+        adapters_running: _abc.Iterable[_builtins.str] | None = ...,
+        adapters_waiting: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "disk_block_seconds", b"disk_block_seconds", "disk_blocks_cached", b"disk_blocks_cached", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "host_block_seconds", b"host_block_seconds", "host_blocks_cached", b"host_blocks_cached", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters_loaded", b"adapters_loaded", "adapters_running", b"adapters_running", "adapters_waiting", b"adapters_waiting", "backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "disk_block_seconds", b"disk_block_seconds", "disk_blocks_cached", b"disk_blocks_cached", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "host_block_seconds", b"host_block_seconds", "host_blocks_cached", b"host_blocks_cached", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

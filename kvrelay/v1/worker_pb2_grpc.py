@@ -39,6 +39,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.CheckAdapter = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/CheckAdapter',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -51,6 +56,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckAdapter(self, request, context):
+        """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.AttachRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.AttachResponse.SerializeToString,
+            ),
+            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/Attach',
             kvrelay_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/CheckAdapter',
+            kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

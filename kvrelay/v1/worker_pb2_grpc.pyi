@@ -33,12 +33,16 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]
     """One long-lived call per router. When it ends, the worker frees all that this router placed."""
+    CheckAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]
+    """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]  # type: ignore[assignment]
     """One long-lived call per router. When it ends, the worker frees all that this router placed."""
+    CheckAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]  # type: ignore[assignment]
+    """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +52,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.AttachResponse], _abc.AsyncIterator[_worker_pb2.AttachResponse]]:
         """One long-lived call per router. When it ends, the worker frees all that this router placed."""
+
+    @_abc_1.abstractmethod
+    def CheckAdapter(
+        self,
+        request: _worker_pb2.CheckAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CheckAdapterResponse, _abc.Awaitable[_worker_pb2.CheckAdapterResponse]]:
+        """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -12,10 +12,12 @@ from decode_worker.receiving import receive_kv
 from kvengine.cache.tiers import Copy, Place
 from kvengine.engine import Engine
 from kvengine.plan import Plan
+from kvengine.sequence import Adapter
 from kvrelay.blocks import KvRegion
 from kvtransfer.shard import shards_of
 from kvtransfer.transfer import IncomingTransfer, Pull, TransferError, Want, WithdrawnError
 from kvtransfer.transport import Transport
+from kvworker.lora.store import AdapterStore
 from kvworker.tensor_parallel.plan_packing import PackedPlan, PlanUnpacker
 from kvworker.tensor_parallel.rank_link import RankLink
 from kvworker.tiers.copies import Copied
@@ -31,6 +33,7 @@ class Follower:
         transport.offer(partial(send_kv, self._shards, self._store, self))
         self._fetches: dict[str, asyncio.Task[int]] = {}
         self.failure: Future[None] = Future()  # After one, its pool is no longer like the others'.
+        self._adapters = AdapterStore(engine) if engine.runner.lora else None
         link.handler = self
 
     def launch(self, packed: PackedPlan) -> None:
@@ -41,6 +44,10 @@ class Follower:
         assert self._drafter
         plan = self._unpacker.unpack(packed)
         self._launcher.submit(self._drafter.runner.launch, plan).add_done_callback(self._check)
+
+    def load_adapter(self, adapter: Adapter, slot: int | None) -> Awaitable[None]:
+        assert self._adapters
+        return self._adapters.load(adapter, slot)
 
     def open_disk(self, folder: Path) -> None:
         with suppress(OSError):  # Each copy to the disk then fails, and says so.

@@ -9,9 +9,9 @@ from kvengine.plan import GREEDY, Chunk, Plan, StateSlots
 from kvengine.runners.table_rows import Change, TableRows
 
 # Key, position, token ids, table's row, draws, scored tokens, draft tokens, spare draws, continuation, state,
-# and whether it has a draft chunk.
+# LoRA slot, and whether it has a draft chunk.
 _PackedChunk = tuple[
-    str, int, list[int] | None, int, int, Sequence[int], int, int, Sequence[int], StateSlots, bool
+    str, int, list[int] | None, int, int, Sequence[int], int, int, Sequence[int], StateSlots, int, bool
 ]
 # Then come the changes, and the rows of the windows' tables, if there are any.
 PackedPlan = tuple[list[_PackedChunk], list[Change], list[int]]
@@ -30,7 +30,8 @@ class PlanPacker:
         chunks = [
             (
                 one.key, one.position, one.token_ids, row, len(one.draws), one.scored,
-                one.num_drafts, len(one.spare_draws), one.continuation, one.state, bool(one.draft_chunk),
+                one.num_drafts, len(one.spare_draws), one.continuation, one.state, one.lora_slot,
+                bool(one.draft_chunk),
             )
             for one, row in zip(plan, rows, strict=False)
         ]  # fmt: skip
@@ -50,10 +51,10 @@ class PlanUnpacker:
         plan = [
             Chunk(
                 key, position, token_ids, self._tables[row], (GREEDY,) * draws, None, None, scored,
-                drafts, None, (GREEDY,) * spare_draws, continuation, state=state,
+                drafts, None, (GREEDY,) * spare_draws, continuation, state=state, lora_slot=lora_slot,
             )
-            for key, position, token_ids, row, draws, scored, drafts, spare_draws, continuation, state, _
-            in chunks
+            for key, position, token_ids, row, draws, scored, drafts, spare_draws, continuation, state,
+            lora_slot, _ in chunks
         ]  # fmt: skip
         for chunk, own in zip(plan, chunks, strict=True):
             if own[-1]:  # These ranks draft only by an MTP head, which starts from the chunk's first token.

@@ -83,6 +83,7 @@ class _Forecast:
     def __init__(self, job: Job) -> None:
         self._job, self._length, targets = job, job.length, job.sequence.targets
         self._first_token_seconds = targets.first_token_seconds
+        self._adapter = job.adapter
         self.per_token_seconds, self._has_defaults = targets.per_token_seconds, targets.are_defaults
 
     def gap_on(self, worker: WorkerView, *, is_there: bool = False) -> float:
@@ -94,6 +95,8 @@ class _Forecast:
         if worker.prompt_tokens:
             pressure = max(pressure, min(1, worker.prompt_tokens * cost.token / self._first_token_seconds))
         gap = step / (1 - pressure * (1 - 1 / _MOST_STRETCH))
+        if self._adapter and not is_there:
+            gap *= 1 + worker.steps_to_get(self._adapter) / _LIKELY_TOKENS
         if worker.role == "prefill":
             gap *= _OUT_OF_ROLE
         crowding = step - self.per_token_seconds / 2
@@ -114,6 +117,8 @@ class _Forecast:
             return math.inf
         if not cost.token and not worker.wants(new):
             return math.inf
+        if self._adapter:
+            wait += worker.steps_to_get(self._adapter) * (step or cost.step)
         first = (wait + step + work * stretch) * (_OUT_OF_ROLE if worker.role == "decode" else 1)
         return first + (_WORK_WEIGHT - 1) * work
 

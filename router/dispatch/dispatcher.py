@@ -38,6 +38,7 @@ _AGEING_SECONDS = 30
 _MIGRATIONS_PER_TICK = 4
 # A router counts as short of room for this long after a job found no place, so that its pace does not flap.
 _SHORTAGE_SECONDS = 1
+_WORKERS_TO_TRY = 8  # For an adapter that some cannot load.
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,12 @@ class Dispatcher:
     def is_using(self, worker: WorkerView) -> bool:
         return bool(self._assignments_on[worker])
 
+    def outbox(self, worker: WorkerView) -> pb.AttachRequest:
+        self._addressees[worker] = None
+        return worker.outbox
+
     def send(self, worker: WorkerView, command: pb.Command) -> None:
-        self._outbox(worker).commands.append(command)
+        self.outbox(worker).commands.append(command)
 
     def take_addressees(self) -> Iterable[WorkerView]:
         """The workers whose outboxes have gained something since the last call."""
@@ -205,13 +210,15 @@ class Dispatcher:
     def _set_pace(self, worker: WorkerView) -> None:
         """A worker is asked only when it next matters, so that a new pace costs no message to all."""
         if worker.pace != (pace := self._pace):
-            worker.pace, asked = pace, self._outbox(worker).pace
+            worker.pace, asked = pace, self.outbox(worker).pace
             asked.news_seconds, asked.room_seconds = pace
             asked.takes_hot_prefixes = True
 
     def _on_load(self, worker: WorkerView, load: pb.WorkerLoad) -> None:
         before, worker.heard_at = worker.load, self._now
         worker.update(load)
+        if before.adapters_loaded or load.adapters_loaded:
+            self.workers.note_adapters(worker, before.adapters_loaded, load.adapters_loaded)
         self.totals["kv_bytes_moved"] += max(0, load.kv_bytes_received - before.kv_bytes_received)
         if worker.is_draining != before.draining:
             self._on_opened_or_closed(worker)
@@ -292,7 +299,7 @@ class Dispatcher:
                 self._requeue(job)
             elif assignment.can_migrate:
                 destinations = destinations_for(assignment, able)
-                self._migrate(assignment, choose_destination(self.placement, destinations))
+                self._migrate(assignment, choose_destination(self.placement, job, destinations))
 
     def _make_way_for_prompts(self) -> None:
         """A prefill worker decodes while it is idle, and gives those streams up when it no longer is."""
@@ -309,7 +316,10 @@ class Dispatcher:
             self._command(owner).offer.SetInParent()
 
     def _able(self, job: Job) -> list[WorkerView]:
-        return self.workers.shortlist(job, seeks_room=self._is_short_of_room)
+        able = self.workers.shortlist(job, seeks_room=self._is_short_of_room)
+        return (
+            [one for one in able if one not in job.lacking_adapter] or able if job.lacking_adapter else able
+        )
 
     def _on_admitted(self, owner: Assignment, cached_tokens: int) -> None:
         job, owner.admitted = owner.job, True
@@ -376,6 +386,12 @@ class Dispatcher:
         if dropped.move_failed and was_receiver and job.owner:
             job.owner.failed_destinations.append(assignment.worker.info.id)
         self._forget(assignment)
+        if dropped.adapter_fault:
+            is_last = assignment.worker in job.lacking_adapter or len(job.lacking_adapter) >= _WORKERS_TO_TRY
+            job.lacking_adapter += (assignment.worker,)
+            if is_last and not job.owner:
+                self._fail(job, AbortedError(f"the adapter cannot be loaded: {dropped.adapter_fault}"))
+                return
         if not (was_receiver or job.owner):
             self._requeue(job)
 
@@ -446,11 +462,7 @@ class Dispatcher:
 
     def _command(self, assignment: Assignment) -> pb.Command:
         """To fill in. A command that is built elsewhere costs a copy of its tokens."""
-        return self._outbox(assignment.worker).commands.add(key=assignment.key)
-
-    def _outbox(self, worker: WorkerView) -> pb.AttachRequest:
-        self._addressees[worker] = None
-        return worker.outbox
+        return self.outbox(assignment.worker).commands.add(key=assignment.key)
 
 
 def _is_crowded(worker: WorkerView) -> bool:

@@ -37,7 +37,7 @@ class _Kind:
 
 def _traits(worker: WorkerView) -> tuple[object, ...]:
     info = worker.info
-    limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision
+    limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision, info.max_lora_rank
     blocks = info.block_size, info.blocks_to_resume
     return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
 
@@ -52,6 +52,7 @@ class Fleet:
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._kind_of: dict[WorkerView, _Kind] = {}
         self._holders: dict[int, tuple[WorkerView, ...]] = {}  # The latest to cache each landmark.
+        self._with_adapter: dict[str, dict[WorkerView, None]] = {}  # Those with each in a slot.
         self.by_id: dict[str, WorkerView] = {}
         self._sum_up()
 
@@ -71,9 +72,11 @@ class Fleet:
     def add(self, worker: WorkerView) -> None:
         self.by_id[worker.id] = worker
         self._join_kind(worker)
+        self.note_adapters(worker, (), worker.load.adapters_loaded)
 
     def remove(self, worker: WorkerView) -> None:
         self.note_cache(worker, pb.CacheNews(evicted=worker.cached))
+        self.note_adapters(worker, worker.load.adapters_loaded, ())
         self._leave_kind(worker)
         del self._kind_of[worker], self.by_id[worker.id]
         self._sum_up()
@@ -99,6 +102,15 @@ class Fleet:
                 holders[hashed] = (worker, *holders.get(hashed, ()))[:_HOLDERS_TO_REMEMBER]
             cached.update(dict.fromkeys(stored, tier))
 
+    def note_adapters(self, worker: WorkerView, before: Iterable[str], now: Iterable[str]) -> None:
+        old, new = set(before), set(now)
+        for adapter in new - old:
+            self._with_adapter.setdefault(adapter, {})[worker] = None
+        for adapter in old - new:
+            del (holders := self._with_adapter[adapter])[worker]
+            if not holders:
+                del self._with_adapter[adapter]
+
     def note_room(self, worker: WorkerView) -> None:
         if kind := self._kind_of.get(worker):
             kind.freed[worker] = None
@@ -114,8 +126,8 @@ class Fleet:
     def shortlist(self, job: Job, *, seeks_room: bool = False, role: str | None = None) -> list[WorkerView]:
         """Of those that are best able to run it: all, if they are few.
 
-        Otherwise the next few of each role in turn, those with the longest prefix, and if it `seeks_room`,
-        those that were last freed. It is empty only if no worker can run the job.
+        Otherwise the next few of each role in turn, those with the longest prefix or its adapter, and if
+        it `seeks_room`, those that were last freed. It is empty only if no worker can run the job.
         """
         able = able_workers(job, (one for one in self.samples if role in (None, one.role)))
         kinds, sizes = {self._kind_of[one]: one.role for one in able}, dict[str, int]()
@@ -136,6 +148,10 @@ class Fleet:
             chosen += (
                 one for one in self._longest_holders(job.prefix, sample) if self._kind_of[one] in kinds
             )
+        holders = self._with_adapter.get(job.adapter, {})
+        for holder in [*islice(holders, _HOLDERS_TO_REMEMBER)]:
+            holders[holder] = holders.pop(holder)  # They take turns.
+            chosen += [holder] * (self._kind_of[holder] in kinds)
         return list(dict.fromkeys(chosen))
 
     def _longest_holders(self, prefix: Prefix, like: WorkerView) -> Iterator[WorkerView]:

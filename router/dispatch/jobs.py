@@ -94,6 +94,7 @@ class Job:
     epoch: int = 0
     submitted_at: float = 0
     failed_transfers: int = 0
+    lacking_adapter: tuple[WorkerView, ...] = ()  # These could not load it.
     owner: Assignment | None = None
     receiver: Assignment | None = None  # The next owner.
     source: Assignment | None = None  # The last owner, until its KV has been copied.
@@ -104,10 +105,13 @@ class Job:
     token_ids: MutableSequence[int] = field(init=False)
     is_batch: bool = field(init=False)
     max_length: int = field(init=False)
+    adapter: str = field(init=False)  # Its id.
+    _lora_rank: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.token_ids, self.is_batch = self.sequence.token_ids, self.sequence.batch
         self.max_length = self.sequence.prompt_length + self.sequence.sampling.max_tokens
+        self.adapter, self._lora_rank = self.sequence.adapter.id, self.sequence.adapter.rank
         sampling = self.sequence.sampling
         has_lists = sampling.allowed_token_ids or sampling.bad_words or sampling.logprob_token_ids
         is_newer = has_lists or sampling.HasField("prompt_logprobs")
@@ -144,6 +148,7 @@ class Job:
             False,
             self.is_batch,
             loaded,
+            self.adapter,
         )
 
     def kv_on(self, worker: WorkerView) -> int:
@@ -185,6 +190,7 @@ class Job:
             and self.max_length <= info.max_sequence_tokens
             and self.vocab_size <= info.vocab_size
             and (not self._sampling_revision or self._sampling_revision <= info.sampling_revision)
+            and (not self._lora_rank or self._lora_rank <= info.max_lora_rank)
         )
 
     @property

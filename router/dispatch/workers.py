@@ -15,6 +15,8 @@ _RECENT_SECONDS = 3
 # A link that was slow once is tried again some day.
 _LINK_MEMORY_SECONDS = 120
 _NEARLY_FULL = 0.9
+# What an adapter that a worker lacks counts for: if a slot is idle, and for each wait until one is.
+_STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 16, 128
 _STATUS_OF_INFO, _STATUS_OF_LOAD = (
     set(kind.DESCRIPTOR.fields_by_name) & set(inference_pb2.WorkerStatus.DESCRIPTOR.fields_by_name)
     for kind in (worker_pb2.WorkerInfo, worker_pb2.WorkerLoad)
@@ -30,6 +32,7 @@ class Demand(NamedTuple):
     isolated: bool = False
     batch: bool = False
     loaded: int = 0  # Cached tokens that are not on its device yet.
+    adapter: str = ""  # Its id.
 
 
 class Route(NamedTuple):
@@ -86,6 +89,7 @@ class WorkerView:
     block_size: int = field(init=False)
     blocks_to_resume: int = field(init=False)
     _max_sequences: int = field(init=False)
+    _max_loras: int = field(init=False)
 
     # Of `load`, with what is promised.
     cost: StepCost = field(init=False)
@@ -99,6 +103,8 @@ class WorkerView:
     _prompts: int = field(init=False)
     _batch_sequences: int = field(init=False)
     _blocks_spare: int = field(init=False)
+    adapters: frozenset[str] = frozenset()  # Those in its slots, or on their way.
+    _adapters_in_use: int = 0
 
     def __post_init__(self) -> None:
         info, self._load_at_tick = self.info, self.load
@@ -109,7 +115,7 @@ class WorkerView:
             info.blocks_to_resume,
         )
         self.cache_id = f"{info.kv_id} {info.numerics_id}" if info.shares_prefixes else info.id
-        self._max_sequences = info.max_sequences
+        self._max_sequences, self._max_loras = info.max_sequences, info.max_loras
         self.update(self.load)
 
     def update(self, load: worker_pb2.WorkerLoad) -> None:
@@ -188,6 +194,14 @@ class WorkerView:
         )
         return len(self.cached) + self.load.kv_blocks_used >= blocks * _NEARLY_FULL
 
+    def steps_to_get(self, adapter: str) -> int:
+        """How long a sequence would wait for its adapter here, roughly."""
+        over = self._adapters_in_use - self._max_loras
+        if not adapter or (adapter in self.adapters and over <= 0):
+            return 0
+        waits = over + (adapter not in self.adapters)
+        return _STEPS_FOR_A_SLOT * waits if waits > 0 else _STEPS_TO_LOAD
+
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
         """A worker takes shorter prompts first."""
         return min(self.prompt_tokens, prompt_tokens * self._prompts)
@@ -228,6 +242,14 @@ class WorkerView:
         self._prompts = load.prompts + promised.prompts
         self._batch_sequences = load.batch_sequences + promised.batch_sequences
         self._blocks_spare = load.kv_blocks_spare - promised.blocks
+        if self._max_loras:
+            in_use = {
+                *load.adapters_running,
+                *load.adapters_waiting,
+                *(one.adapter for one in self.promised.values()),
+            }
+            in_use.discard("")
+            self.adapters, self._adapters_in_use = frozenset(in_use.union(load.adapters_loaded)), len(in_use)
         self.is_reserved = load.isolating or promised.isolated > 0
         self.is_full = (
             self.is_reserved or self.sequences - max(0, self._batch_sequences - 1) >= self._max_sequences

@@ -13,10 +13,8 @@ from router.router import Router
 
 
 async def create_response(router: Router, body: ResponsesRequest, exchange: Exchange) -> None:
-    request = await _pack(body, exchange)
-    shaper = await exchange.ticket.run_if_large(
-        lambda: ResponseShaper(body, router.model_name, exchange.ticket)
-    )
+    request, name = await _pack(body, exchange), router.check_model(body.model, exchange.caller)
+    shaper = await exchange.ticket.run_if_large(lambda: ResponseShaper(body, name, exchange.ticket))
     body.drop_inputs()
     try:
         await _generate(router, request, shaper, exchange, is_stream=bool(body.stream))
@@ -28,7 +26,10 @@ async def create_response(router: Router, body: ResponsesRequest, exchange: Exch
 
 
 async def create_message(router: Router, body: MessagesRequest, exchange: Exchange) -> None:
-    request, shaper = await _pack(body, exchange), MessageShaper(body, router.model_name)
+    request, shaper = (
+        await _pack(body, exchange),
+        MessageShaper(body, router.check_model(body.model, exchange.caller)),
+    )
     body.drop_inputs()
     await _generate(router, request, shaper, exchange, is_stream=bool(body.stream))
 

@@ -7,7 +7,7 @@ read a request before its key is checked, and hold a reply after its request had
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -82,6 +82,8 @@ class GrpcApi:
             "GetModelInfo": self._get_model_info,
             "GetStatus": self._get_status,
             "DrainWorker": self._drain_worker,
+            "LoadLoraAdapter": self._load_lora_adapter,
+            "UnloadLoraAdapter": self._unload_lora_adapter,
         }
         handlers: dict[str, Any] = {
             name: grpc.stream_stream_rpc_method_handler(
@@ -159,15 +161,29 @@ class GrpcApi:
             await _answer(pb.DetokenizeResponse(text=text), call, ticket)
 
     async def _get_model_info(self, _: pb.GetModelInfoRequest, call: _Call) -> None:
-        await call.write(pb.GetModelInfoResponse(**asdict(self._router.model_info())).SerializeToString())
+        info = replace(self._router.model_info(), adapters=self._router.adapters.names(call.caller))
+        await call.write(pb.GetModelInfoResponse(**asdict(info)).SerializeToString())
 
     async def _get_status(self, _: pb.GetStatusRequest, call: _Call) -> None:
         await call.write(self._router.status().SerializeToString())
 
     async def _drain_worker(self, request: pb.DrainWorkerRequest, call: _Call) -> None:
-        self._keys.require_admin(call.caller, is_local=call.context.peer().startswith(_LOCAL_PEERS))
+        self._require_admin(call)
         await self._router.drain_worker(request.worker_id)
         await call.write(pb.DrainWorkerResponse().SerializeToString())
+
+    async def _load_lora_adapter(self, request: pb.LoadLoraAdapterRequest, call: _Call) -> None:
+        self._require_admin(call)
+        await self._router.adapters.load(request.lora_name, request.lora_path, replaces=request.load_inplace)
+        await call.write(pb.LoadLoraAdapterResponse().SerializeToString())
+
+    async def _unload_lora_adapter(self, request: pb.UnloadLoraAdapterRequest, call: _Call) -> None:
+        self._require_admin(call)
+        await self._router.adapters.unload(request.lora_name)
+        await call.write(pb.UnloadLoraAdapterResponse().SerializeToString())
+
+    def _require_admin(self, call: _Call) -> None:
+        self._keys.require_admin(call.caller, is_local=call.context.peer().startswith(_LOCAL_PEERS))
 
     @asynccontextmanager
     async def _admitting(self, request: Any, call: _Call) -> AsyncIterator[Ticket]:

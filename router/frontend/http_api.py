@@ -23,8 +23,9 @@ from kvrelay.errors import (
     UnavailableError,
 )
 from kvrelay.replies import status_as_dict
-from kvrelay.types import MAX_REQUEST_BYTES
+from kvrelay.types import MAX_REQUEST_BYTES, ModelInfo
 from router.frontend import agent_routes
+from router.frontend.admin_routes import add_admin_routes
 from router.frontend.anthropic import replies as anthropic
 from router.frontend.anthropic.requests import CountTokensRequest, MessagesRequest
 from router.frontend.http_errors import error_response, refusal
@@ -75,7 +76,7 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
                         body = await ticket.run_if_large(
                             partial(kind.parse, await _read_body(request, ticket))
                         )
-                        router.check_model(body.model)
+                        router.check_model(body.model, caller)
                         headers, chunks = scope["reply_headers"], scope["connection"]
                         await answer(body, Exchange(caller, ticket, scope["entry"], send, headers, chunks))
                 except CutOffError as error:
@@ -91,10 +92,10 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
 
     async def generate(body: Generation, exchange: Exchange) -> None:
         caller, ticket, entry, send, *_ = exchange._replace(caller=body.with_request_id(exchange.caller))
-        request = await ticket.run_if_large(body.pack)
+        request, name = await ticket.run_if_large(body.pack), router.check_model(body.model, caller)
         body.drop_inputs()
         async with router.serving(request, caller, ticket, entry) as reply:
-            shaper = Shaper(body, reply, router.model_name)
+            shaper = Shaper(body, reply, name)
             if body.stream:
                 await send_stream(reply, shaper, _failure_events, exchange)
             else:
@@ -118,21 +119,20 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
     post("/tokenize", TokenizeRequest, tokenize)
     post("/detokenize", DetokenizeRequest, detokenize)
 
-    def model_json(name: str) -> dict[str, Any]:
+    def model_json(info: ModelInfo, name: str) -> dict[str, Any]:
         model = {"id": name, "object": "model", "created": started, "owned_by": "kvrelay"}
-        info = router.model_info()
+        model |= {} if name in router.model_names else {"parent": router.model_name}
         return model | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        caller_of(request)
-        return _json({"object": "list", "data": [*map(model_json, router.model_names)]})
+        names, info = [*router.model_names, *router.adapters.names(caller_of(request))], router.model_info()
+        return _json({"object": "list", "data": [model_json(info, name) for name in names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        caller_of(request)
-        router.check_model(name)
-        return _json(model_json(name or router.model_name))
+        router.check_model(name, caller_of(request))
+        return _json(model_json(router.model_info(), name or router.model_name))
 
     @app.get("/status")
     async def status(request: Request) -> Response:
@@ -157,7 +157,8 @@ def http_app(router: Router, keys: Keys, allowed_origins: list[str]) -> ASGIApp:
         return Response(await router.metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     add_live_page(app)
-    add_platform_routes(app, router, keys, caller_of)
+    add_platform_routes(app, router, caller_of)
+    add_admin_routes(app, router, keys, caller_of)
     for kind in (KvrelayError, HTTPException, Exception):
         app.add_exception_handler(kind, refusal)
     _, schemas = models_json_schema(

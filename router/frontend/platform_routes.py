@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from importlib.metadata import version
-from ipaddress import ip_address
 from typing import Any
 
 from fastapi import FastAPI, Request
 
 from kvrelay.errors import UnavailableError
-from router.limits.access import Caller, Keys
+from router.limits.access import Caller
 from router.router import Router
 
 
-def add_platform_routes(
-    app: FastAPI, router: Router, keys: Keys, caller_of: Callable[[Request], Caller]
-) -> None:
+def add_platform_routes(app: FastAPI, router: Router, caller_of: Callable[[Request], Caller]) -> None:
     own_version = {"version": version("kvrelay")}
 
     @app.get("/version")
@@ -37,9 +34,3 @@ def add_platform_routes(
     async def tokenizer_info(request: Request) -> dict[str, Any]:
         caller_of(request)
         return router.text.tokenizer_info
-
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache(request: Request) -> None:
-        is_local = request.client is not None and ip_address(request.client.host).is_loopback
-        keys.require_admin(caller_of(request), is_local=is_local)
-        router.reset_prefix_cache()

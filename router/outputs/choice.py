@@ -53,6 +53,7 @@ class Choice:
         text: ModelText,
         metrics: Metrics,
         announce: Callable[["Choice", int], None],
+        adapter_id: str = "",
     ) -> None:
         """`announce` is told of the first news, and of much more, with the number of new tokens."""
         self.prompt, self.timeline = prompt, Timeline(caller.arrived)
@@ -72,6 +73,7 @@ class Choice:
             announce,
         )
         self.origin: Origin | None = None
+        self._origin_suffix = (adapter_id and f"/adapter={adapter_id}") + prompt.seeds.origin_suffix
         self.delivered: list[int] | None = None  # The tokens that it was resumed after.
         self._options = options = prompt.options
         self._detokenizer, self._stop_ids = (
@@ -104,7 +106,7 @@ class Choice:
 
     def resume(self, delivered: inference_pb2.Delivered) -> None:
         """Goes through what the client has, which brings text, stop strings and parser to where they were."""
-        origin = delivered.origin.removesuffix(self.prompt.seeds.origin_suffix)
+        origin = delivered.origin.removesuffix(self._origin_suffix)
         weights_id, _, numerics_id = origin.partition("/")
         self.origin = Origin(weights_id, numerics_id) if delivered.origin else None
         self.delivered = list(delivered.token_ids)
@@ -146,7 +148,7 @@ class Choice:
             self.cached_delivered = min(cached_tokens - self.cached_tokens, len(self.delivered or ()))
 
     def set_origin(self, origin: Origin) -> None:
-        self.origin, self._unread.origin = origin, "/".join(origin) + self.prompt.seeds.origin_suffix
+        self.origin, self._unread.origin = origin, "/".join(origin) + self._origin_suffix
 
     def kv_arrived(self) -> None:
         """Only the hand-off counts, and the second token waits for that. A later transfer is a migration."""
@@ -294,6 +296,11 @@ class Choice:
         part.usage, part.seed, part.stop_reason = self.usage, self.prompt.sampling.seed, self.stop_reason
         part.timings, part.request_id = self.timeline.timings(), self._request_id
         part.numerics_changed = self.origin is not None and self.origin.numerics_id == MIXED
+
+
+def adapter_in(origin: str) -> str:
+    """The id of the adapter that a client's `origin` names, if any."""
+    return origin.partition("/adapter=")[2].partition("/")[0]
 
 
 @lru_cache(16)

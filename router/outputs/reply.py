@@ -47,7 +47,9 @@ class Reply:
         text: ModelText,
         metrics: Metrics,
         pacer: Pacer,
+        adapter_id: str = "",
     ) -> None:
+        self._adapter_id = adapter_id
         self.id, self.caller, self.n, self._text = uuid.uuid4().hex, caller, n, text
         self.error: KvrelayError | None = None
         self._pacer, self._ready = pacer, dict[Choice, None]()
@@ -56,7 +58,7 @@ class Reply:
         self._outlet: Outlet | None = None
         self._begun = set[Choice]()
         self.choices = [
-            Choice(index, prompts[index // n], caller, text, metrics, self._announce)
+            Choice(index, prompts[index // n], caller, text, metrics, self._announce, adapter_id)
             for index in range(len(prompts) * n)
         ]
         self._running = set(self.choices)
@@ -86,12 +88,12 @@ class Reply:
         return sum(choice.reasoning_tokens for choice in self.choices)
 
     def fingerprint(self, index: int | None = None) -> str | None:
-        """The weights id and the numerics id of one choice, or of all. None until one has begun."""
+        """The ids of the weights, numerics and any adapter, of one choice or all. None until one begins."""
         choices = self.choices if index is None else [self.choices[index]]
         if not (origins := {one.origin for one in choices if one.origin}):
             return None
         weights_id, numerics_id = origins.pop()
-        return f"{weights_id}-{MIXED if origins else numerics_id}"
+        return "-".join(filter(None, [weights_id, MIXED if origins else numerics_id, self._adapter_id]))
 
     @property
     def is_handed_over(self) -> bool:

@@ -1,13 +1,14 @@
 """The metrics that are read off the dispatcher at each scrape: its queue, and what workers report."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvrelay.settings import POOLS
-from router.dispatch.workers import WorkerView
+from router.dispatch.dispatcher import Dispatcher
 from router.telemetry.totals import Totals
 
 _DEMANDS = {
@@ -53,13 +54,40 @@ _VLLM_WORKER_COUNTERS = {
 class ClusterCollector(Collector):
     """It must be collected on the event loop."""
 
-    def __init__(self, model_name: str, workers: Iterable[WorkerView], totals: Totals) -> None:
-        self._model_name, self._workers, self._totals = model_name, workers, totals
+    def __init__(
+        self,
+        model_name: str,
+        dispatcher: Dispatcher,
+        totals: Totals,
+        adapter_names: Callable[[set[str]], list[str]],
+    ) -> None:
+        """`adapter_names` takes ids."""
+        self._model_name, self._workers, self._totals = model_name, dispatcher.workers, totals
+        self._waiting, self._adapter_names = dispatcher.waiting, adapter_names
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_the_router()
         yield from self._of_each_pool()
         yield from self._of_each_worker()
+        yield from self._of_adapters()
+
+    def _of_adapters(self) -> Iterator[Metric]:
+        """As in vLLM, the labels are the news, and the value is its time."""
+        workers = [*self._workers]
+        if slots := max(
+            sum(one.info.max_loras for one in workers if one.info.role == role) for role in POOLS
+        ):
+            running = {adapter for one in workers for adapter in one.load.adapters_running}
+            waiting = {adapter for one in workers for adapter in one.load.adapters_waiting}
+            waiting.update(job.adapter for job in self._waiting.queued)
+            labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+            family = GaugeMetricFamily(
+                "vllm:lora_requests_info", "The adapters that requests use.", labels=labels
+            )
+            family.add_metric(
+                [str(slots), *(",".join(self._adapter_names(ids)) for ids in (running, waiting))], time.time()
+            )
+            yield family
 
     def _of_each_pool(self) -> Iterator[Metric]:
         demands = self._totals.demand()

@@ -581,3 +581,11 @@ def test_the_scrape_takes_other_timings(platform):
 def test_an_extra_object_is_a_template_only_as_a_string(platform):
     assert platform["PriorityClass", "serving"]["description"] == "{{ as written }}"
     assert platform["ConfigMap", "proxy"]["data"] == {"NO_PROXY": "chat-redis"}
+
+
+def test_adapters_on_the_routers_alone_restart_no_worker(monkeypatch):
+    enabled = REQUIRED | {"settings": {"enable-lora": True}}
+    objects = rendered(enabled | {"router.settings": {"lora-modules": ["sql=/models/sql", "chat=some/chat"]}})
+    monkeypatch.setenv("KVRELAY_LORA_MODULES", variables(objects, "router")["KVRELAY_LORA_MODULES"])
+    assert Settings(model="m").lora_paths == {"sql": "/models/sql", "chat": "some/chat"}
+    assert container(objects, "decode") == container(rendered(enabled), "decode")

@@ -26,6 +26,10 @@ def batch(
     retry_seconds: Annotated[
         int, typer.Option(min=0, help="Stop when requests fail and none is answered for this long.")
     ] = 60,
+    allow_weight_change: Annotated[
+        bool,
+        typer.Option("--allow-weight-change", help="Go on although the weights or an adapter have changed."),
+    ] = False,
     api_key: ApiKey = None,
     ca_certs: CaCerts = None,
 ) -> None:
@@ -35,7 +39,7 @@ def batch(
     from kvctl.commands.batch.server import Server
 
     started, server = time.monotonic(), Server(url, key_for_url(api_key, url), ca_certs, retry_seconds)
-    with open_results(output_file, input_file) as results:
+    with open_results(output_file, input_file, mixes_weights=allow_weight_change) as results:
         try:
             interruption = asyncio.run(Run(input_file, results, server).finish(concurrency))
         except KvrelayError as error:

@@ -27,13 +27,13 @@ def result_of(row: Row, response: dict[str, Any] | None, problem: str | None = N
 
 
 class Results:
-    def __init__(self, file: FileIO, path: Path, source: Source) -> None:
-        self._file, self._path, self._source = file, path, source
+    def __init__(self, file: FileIO, path: Path, source: Source, mixes_weights: bool) -> None:
+        self._file, self._path, self._source, self._mixes_weights = file, path, source, mixes_weights
         self.missing = set(source.ids.values())
         self.total, self.failed = len(self.missing), 0
         # Of the replies so far. Those of older routers do not name their weights.
         self.model: str | None = None
-        self._weights_id: str | None = None
+        self._versions: dict[str, str] = {}
         # What the file must be, if nothing else touches it.
         self._inode, self._size, self._digest = os.fstat(file.fileno()).st_ino, 0, xxhash.xxh3_128()
         with explained(f"cannot resume {path}"):
@@ -46,8 +46,8 @@ class Results:
 
     def add(self, result: Result) -> None:
         self._check_files_quickly()
-        self.require_model(_said(result, "model"))
-        self._require_weights(_weights_of(result))
+        self.require_model(_model_of(result))
+        self._require_versions(_versions_of(result))
         try:
             self._append(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
         except (OSError, ValueError) as error:
@@ -62,12 +62,13 @@ class Results:
                 "check --url, or choose another output file"
             )
 
-    def _require_weights(self, served: str | None) -> None:
-        if self._weights_id and served and served != self._weights_id:
-            raise KvrelayError(
-                f"{self._path} holds replies of the weights {self._weights_id}, but the router answered with "
-                f"{served}; serve the first again, or choose another output file"
-            )
+    def _require_versions(self, served: dict[str, str]) -> None:
+        for name, version in {} if self._mixes_weights else served.items():
+            if (known := self._versions.get(name, version)) != version:
+                raise KvrelayError(
+                    f"{self._path} holds replies of {name} {known}, but the router answered with {version}; "
+                    "serve the first again, choose another output file, or add --allow-weight-change"
+                )
 
     def check_files(self) -> None:
         """Raises unless the counts are true of the files that now bear the two names."""
@@ -101,8 +102,8 @@ class Results:
 
     def _count(self, row_id: str, result: Result) -> None:
         self.failed += result["error"] is not None
-        self.model = self.model or _said(result, "model")
-        self._weights_id = self._weights_id or _weights_of(result)
+        self.model = self.model or _model_of(result)
+        self._versions |= _versions_of(result)
         self.missing.remove(row_id)
 
     def _resume(self) -> None:
@@ -146,7 +147,7 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, input_path: Path) -> Iterator[Results]:
+def open_results(path: Path, input_path: Path, *, mixes_weights: bool = False) -> Iterator[Results]:
     source = Source(input_path)
     with explained(f"cannot write {path}"):
         if path.exists() and not path.is_file():
@@ -160,7 +161,7 @@ def open_results(path: Path, input_path: Path) -> Iterator[Results]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The kernel drops it if the process dies.
             except BlockingIOError:
                 raise ValueError("another run is writing to it") from None
-        yield (results := Results(file, path, source))
+        yield (results := Results(file, path, source, mixes_weights))
         with explained(f"cannot write {path}"):
             os.fsync(file)
         results.check_files()
@@ -173,9 +174,16 @@ def _said(result: Result, field: str) -> str | None:
     return None
 
 
-def _weights_of(result: Result) -> str | None:
-    """Without the numerics id, which differs between workers that serve one model."""
-    return (_said(result, "system_fingerprint") or "").partition("-")[0] or None
+def _versions_of(result: Result) -> dict[str, str]:
+    """The ids of its weights and of any adapter. The numerics id differs between workers of one model."""
+    weights, *others = (_said(result, "system_fingerprint") or "").split("-")
+    adapter = {f"the adapter {_said(result, 'model')}": one for one in others[1:]}
+    return {"the weights": weights} | adapter if weights else {}
+
+
+def _model_of(result: Result) -> str | None:
+    """An adapter's reply does not name it."""
+    return None if len(_versions_of(result)) > 1 else _said(result, "model")
 
 
 def _changed(path: Path) -> KvrelayError:

@@ -47,7 +47,7 @@ class Server:
     async def model(self, on_retry: Callable[[str], None]) -> str:
         def read(response: httpx.Response) -> str:
             match response.status_code, _body_of(response):
-                case 200, {"data": [{"id": str(name)}]}:
+                case 200, {"data": [{"id": str(name)}, *_]}:
                     return name
             raise self._failure(response, "/v1/models")
 

@@ -14,6 +14,7 @@ from kvengine.backends.cpu.caches import LatentCache, PagedCache, RecurrentCache
 from kvengine.backends.cpu.calls import writer
 from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.launcher import NO_ROWS, Array, Launcher
+from kvengine.backends.cpu.lora import PackedLora
 from kvengine.backends.cpu.memory import Arena, vectors
 from kvengine.backends.cpu.packed import (
     PackedHeadMatrices,
@@ -65,6 +66,9 @@ class CpuBackend(Backend[Array]):
 
     def head_matrices(self, weights: torch.Tensor) -> PackedHeadMatrices:
         return PackedHeadMatrices(weights, self._arena, self._launcher)
+
+    def lora_kernels(self, values: torch.Tensor, table: torch.Tensor, most_rank: int) -> PackedLora:
+        return PackedLora(values, table, most_rank, self._launcher)
 
     def block_bytes(self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int) -> int:
         if not isinstance(group.mixer, Attention):

@@ -33,6 +33,11 @@ def lane_slots(dtype: torch.dtype) -> NDArray[np.int64]:
     return np.array(BFLOAT16_LANE_SLOTS if dtype == torch.bfloat16 else range(LANES), np.int64)
 
 
+def as_storage(values: torch.Tensor) -> NDArray[Any]:
+    """The same memory, in the type by which kernels know its format."""
+    return values.view(torch.uint8).numpy().view(_STORAGE[values.dtype])
+
+
 def _map(size: int, advice: str) -> NDArray[np.uint8]:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.

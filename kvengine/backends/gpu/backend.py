@@ -14,12 +14,13 @@ from kvengine.backends.gpu.autotune import Autotuner
 from kvengine.backends.gpu.cache import PagedCache, paged_cache
 from kvengine.backends.gpu.head_matrices import HeadMatrices
 from kvengine.backends.gpu.launch import INTERPRETED, launch
+from kvengine.backends.gpu.lora import TritonLora
 from kvengine.backends.gpu.matrix import TunedMatrix
 from kvengine.backends.gpu.mixture import TunedMixture
 from kvengine.backends.gpu.recurrent_cache import RecurrentCache
 from kvengine.backends.gpu.stack import Stack
 from kvengine.backends.gpu.tuning_cache import TuningCache
-from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights, Matrix
+from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights, Product
 from kvengine.models.parts import Activation, Experts, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.platform.device import Device
@@ -89,6 +90,12 @@ class TritonBackend(Backend[Tensor]):
     def head_matrices(self, weights: Tensor) -> HeadMatrices:
         return HeadMatrices(weights, self.dtype, self.device.torch)
 
+    def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TritonLora:
+        return TritonLora(values, table, most_rank)
+
+    def lora_dtype(self, of_weights: torch.dtype) -> torch.dtype:
+        return self.dtype
+
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0
     ) -> PagedCache | RecurrentCache:
@@ -135,7 +142,7 @@ class TritonBackend(Backend[Tensor]):
         _by_runs(elementwise.normalise, widths, x, squares, weights, epsilon, ranks)
 
     def multiply_normed(
-        self, matrix: Matrix[Tensor], residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+        self, matrix: Product[Tensor], residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
         if isinstance(matrix, TunedMatrix) and matrix.takes_fp8:
             return matrix.multiply_prepared(
@@ -143,7 +150,7 @@ class TritonBackend(Backend[Tensor]):
             )
         return super().multiply_normed(matrix, residual, update, weight, epsilon)
 
-    def multiply_activated(self, matrix: Matrix[Tensor], gate_up: Tensor, activation: Activation) -> Tensor:
+    def multiply_activated(self, matrix: Product[Tensor], gate_up: Tensor, activation: Activation) -> Tensor:
         if isinstance(matrix, TunedMatrix) and matrix.takes_fp8:
             return matrix.multiply_prepared(activations.activated(gate_up, activation, fp8=True))
         return super().multiply_activated(matrix, gate_up, activation)

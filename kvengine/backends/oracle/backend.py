@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvengine.backends.oracle.attention import TorchCache, TorchLatentCache, rms_norm
+from kvengine.backends.oracle.lora import TorchLora
 from kvengine.backends.oracle.recurrent import TorchRecurrentCache
 from kvengine.batch import Batch, Indices
 from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights
@@ -125,6 +126,9 @@ class TorchBackend(Backend[Tensor]):
 
     def head_matrices(self, weights: Tensor) -> TorchHeadMatrices:
         return TorchHeadMatrices(weights.float().clone())
+
+    def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TorchLora:
+        return TorchLora(values, table)
 
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0

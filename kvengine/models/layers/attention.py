@@ -5,7 +5,7 @@ from typing import Generic
 import torch
 
 from kvengine.models.layers.builder import Builder, rows_by_head
-from kvengine.models.ops import Array, AttentionCache, Matrix, NormInput
+from kvengine.models.ops import Array, AttentionCache, NormInput, Product
 from kvengine.models.parts import SIGMOID, Attention
 
 
@@ -22,9 +22,9 @@ class AttentionLayer(Generic[Array]):
         )
         rows = torch.cat([queries[:, order], keys[:, order], values])
         matrices = build.matrices(names if stores else names[:1], rows, *[gates] * own.has_gate)
-        self._qkv: Matrix[Array] = matrices[0]
-        self._gate: Matrix[Array] | None = matrices[1] if own.has_gate else None
-        self.out: Matrix[Array] = build.matrix("o_proj", is_term=True)
+        self._qkv: Product[Array] = matrices[0]
+        self._gate: Product[Array] | None = matrices[1] if own.has_gate else None
+        self.out: Product[Array] = build.matrix("o_proj", is_term=True)
         self._sinks: Array | None = ops.array(build.floats("sinks")) if own.has_sinks else None
         self._norms: Array | None = None
         if own.norms:

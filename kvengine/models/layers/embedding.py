@@ -1,14 +1,15 @@
 """The embedding or the output head: a row for each token, of which each rank keeps a run."""
 
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 
 from kvengine.distributed.ranks import ranks_of
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.linear import matrix_of
+from kvengine.models.layers.lora import Lora
 from kvengine.models.loader.tensors import PER_LAYER_EMBEDDING, vocabulary_layout
-from kvengine.models.ops import Array, Backend, Matrix
+from kvengine.models.ops import Array, Backend, Matrix, Product
 from kvengine.quantization.matrices import with_rows
 
 
@@ -25,6 +26,10 @@ class TokenMatrix(Generic[Array]):
         )
         # Ranks can exchange only tensors of one size.
         self._own: Matrix[Array] = matrix_of(ops, with_rows(weight, max(map(len, self._runs))), None)
+
+    def as_embedding(self, lora: Lora[Array] | None, name: str) -> Product[Array]:
+        """A look-up is the product with one-hot rows."""
+        return lora.beside_embedding(_LookUp(self), name, self._scale) if lora else _LookUp(self)
 
     def look_up(self, token_ids: Array) -> Array:
         rows = self._rows(token_ids)
@@ -48,3 +53,10 @@ class TokenMatrix(Generic[Array]):
             return own
         parts = self._group.gather(torch.as_tensor(own))
         return self._ops.view(torch.cat([parts[i, :, : len(run)] for i, run in enumerate(self._runs)], 1))
+
+
+class _LookUp(NamedTuple, Generic[Array]):
+    matrix: TokenMatrix[Array]
+
+    def multiply(self, x: Array) -> Array:
+        return self.matrix.look_up(x)

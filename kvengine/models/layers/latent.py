@@ -10,7 +10,7 @@ import torch
 
 from kvengine.models.layers.builder import Builder, rows_by_head
 from kvengine.models.layers.linear import widened
-from kvengine.models.ops import Array, LatentCache, Matrix, NormInput, Product
+from kvengine.models.ops import Array, LatentCache, NormInput, Product
 from kvengine.models.parts import LatentAttention
 
 _EPSILON = 1e-6  # transformers gives the latents' norms this one, whatever the config says.
@@ -18,24 +18,25 @@ _EPSILON = 1e-6  # transformers gives the latents' norms this one, whatever the 
 
 class LatentLayer(Generic[Array]):
     def __init__(self, own: LatentAttention, layer: Builder[Array]) -> None:
-        build, ops = layer.within("self_attn"), layer.ops
+        build = layer.within("self_attn")
         self._build: Builder[Array] = build
         order = torch.arange(own.rotary_size)
         order = order.view(-1, 2).T.flatten() if own.is_interleaved else order
-        self._query_down: tuple[Matrix[Array], Array] | None = None
+        self._query_down: tuple[Product[Array], Array] | None = None
         if own.query_rank:
             self._query_down = build.matrix("q_a_proj"), build.norm("q_a_layernorm")
         plain, rotary = rows_by_head(own.heads, own.key_size, own.rotary_size)
-        self._queries: list[Matrix[Array]] = build.matrices(
+        self._queries: list[Product[Array]] = build.matrices(
             ["q_b_proj" if own.query_rank else "q_proj"], plain, rotary[:, order]
         )
         rows = torch.cat([torch.arange(own.latent_size), own.latent_size + order])
-        self._latents: Matrix[Array] = build.matrices(["kv_a_proj_with_mqa"], rows)[0]
+        self._latents: Product[Array] = build.matrices(["kv_a_proj_with_mqa"], rows)[0]
         self._latent_norm: Array = build.norm("kv_a_layernorm")
-        up = widened(build.weight("kv_b_proj"), build.weights.dtype).view(own.heads, -1, own.latent_size)
-        self._into_latents: Product[Array] = ops.head_matrices(up[:, : own.key_size].mT)
-        self._into_values: Product[Array] = ops.head_matrices(up[:, own.key_size :])
-        self.out: Matrix[Array] = build.matrix("o_proj", is_term=True)
+        up = widened(build.weight("kv_b_proj"), build.weights.dtype)
+        keys, values = rows_by_head(own.heads, own.key_size, own.value_size)
+        self._into_latents: Product[Array] = build.head_matrices("kv_b_proj", up, keys, is_transposed=True)
+        self._into_values: Product[Array] = build.head_matrices("kv_b_proj", up, values)
+        self.out: Product[Array] = build.matrix("o_proj", is_term=True)
 
     def mix(self, x: NormInput[Array], cache: LatentCache[Array], layer: int) -> Array:
         source, rotary = self.store(x, cache, layer)

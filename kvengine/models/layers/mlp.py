@@ -9,15 +9,15 @@ from torch import Tensor
 from kvengine.models.architectures import MLP
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.linear import alike
-from kvengine.models.ops import Array, ExpertExtras, Matrix, Mixture, NormInput
+from kvengine.models.ops import Array, ExpertExtras, Mixture, NormInput, Product
 from kvengine.models.parts import SIGMOID, Experts
 
 
 class Mlp(Generic[Array]):
     def __init__(self, build: Builder[Array], names: Sequence[str] = MLP) -> None:
         self._build: Builder[Array] = build
-        self._gate_up: Matrix[Array] = build.matrix(*names[:2])
-        self._down: Matrix[Array] = build.matrix(names[2], is_term=True)
+        self._gate_up: Product[Array] = build.matrix(*names[:2])
+        self._down: Product[Array] = build.matrix(names[2], is_term=True)
 
     def apply(self, x: NormInput[Array]) -> Array:
         return self._build.summed(self._outward(self._build.ops.multiply_normed(self._gate_up, *x)))
@@ -32,10 +32,10 @@ class Mlp(Generic[Array]):
 class SparseMlp(Generic[Array]):
     def __init__(self, build: Builder[Array], experts: Experts) -> None:
         self._build: Builder[Array] = build
-        self._router: Matrix[Array] = build.matrix(experts.router)
+        self._router: Product[Array] = build.matrix(experts.router)
         self._mixture: Mixture[Array] = _mixture(build, experts)
         self._shared: Mlp[Array] | None = Mlp(build, experts.shared_names) if experts.shared_size else None
-        self._shared_gate: Matrix[Array] | None = None
+        self._shared_gate: Product[Array] | None = None
         if experts.gates_shared:
             self._shared_gate = build.matrix(f"{experts.module}.shared_expert_gate")
 
@@ -55,7 +55,7 @@ class MlpBesideExperts(Generic[Array]):
     def __init__(self, build: Builder[Array], experts: Experts) -> None:
         self._build: Builder[Array] = build
         self._mlp: Mlp[Array] = Mlp(build)
-        self._router: Matrix[Array] = build.matrix(experts.router)
+        self._router: Product[Array] = build.matrix(experts.router)
         self._mixture: Mixture[Array] = _mixture(build, experts)
         self._norms: list[Array] = [
             build.ops.array(build.floats("router.scale") / build.spec.hidden_size**0.5),

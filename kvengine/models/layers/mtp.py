@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Generic
 
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.embedding import TokenMatrix
-from kvengine.models.ops import Array, HiddenStates, KvStore, Matrix
+from kvengine.models.layers.lora import Lora
+from kvengine.models.ops import Array, HiddenStates, KvStore, Product
 
 if TYPE_CHECKING:
     from kvengine.models.decoder import Layer
@@ -25,13 +26,14 @@ class MtpHead(Generic[Array]):
     ) -> None:
         """`embedding` and `output` are the model's."""
         self.spec, self.group = build.spec, build.group
+        self.lora: Lora[Array] | None = None  # It drafts for every adapter as for the base model.
         self._build: Builder[Array] = build
         self._layer: Layer[Array] = layer
         self._embedding: TokenMatrix[Array] = embedding
         self._output: TokenMatrix[Array] = output
         self._token_norm: Array = build.norm("enorm")
         self._hidden_norm: Array = build.norm("hnorm")
-        self._projection: Matrix[Array] = build.matrix("eh_proj")
+        self._projection: Product[Array] = build.matrix("eh_proj")
         self._final_norm: Array = build.norm("shared_head.norm")
 
     def store(self, token_ids: Array, caches: Sequence[KvStore], states: HiddenStates[Array]) -> None:

@@ -5,17 +5,18 @@ from typing import Generic
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.embedding import TokenMatrix
 from kvengine.models.loader.tensors import PER_LAYER_EMBEDDING
-from kvengine.models.ops import Array, Matrix
+from kvengine.models.ops import Array, Product
 
 
 class PerLayerInputs(Generic[Array]):
     def __init__(self, build: Builder[Array]) -> None:
         spec, self._size = build.spec, build.spec.per_layer_input_size
         self._build: Builder[Array] = build
-        self._embedding: TokenMatrix[Array] = TokenMatrix(build, PER_LAYER_EMBEDDING)
-        self._projection: Matrix[Array] = build.matrix("per_layer_model_projection")
+        table = TokenMatrix(build, PER_LAYER_EMBEDDING)
+        self._embedding: Product[Array] = table.as_embedding(build.lora, PER_LAYER_EMBEDDING)
+        self._projection: Product[Array] = build.matrix("per_layer_model_projection")
         self._norm: Array = build.norm("per_layer_projection_norm")
-        self._layers: list[tuple[Matrix[Array], Matrix[Array], Array]] = [
+        self._layers: list[tuple[Product[Array], Product[Array], Array]] = [
             (
                 one.matrix("per_layer_input_gate"),
                 one.matrix("per_layer_projection"),
@@ -30,7 +31,7 @@ class PerLayerInputs(Generic[Array]):
         projected = self._projection.multiply(ops.as_input(embedded))
         ops.add(projected, None, build.spec.hidden_size**-0.5)
         normed = build.normed(ops.reshape(projected, self._size), self._norm)
-        inputs = self._embedding.look_up(token_ids)
+        inputs = self._embedding.multiply(token_ids)
         ops.add(inputs, ops.reshape(normed, build.spec.layers * self._size), 2**-0.5)
         return inputs
 

@@ -5,7 +5,7 @@ from typing import Generic
 import torch
 
 from kvengine.models.layers.builder import Builder, rows_by_head
-from kvengine.models.ops import Array, Matrix, NormInput, RecurrentCache
+from kvengine.models.ops import Array, NormInput, Product, RecurrentCache
 from kvengine.models.parts import PRODUCT, SILU, GatedDeltaNet, ShortConv
 
 
@@ -22,9 +22,9 @@ class ConvLayer(Generic[Array]):
         build, self._width = layer.within("conv"), own.heads * own.channels
         self._build: Builder[Array] = build
         rows = torch.cat(rows_by_head(own.heads, *[own.channels] * 3))
-        self._inward: Matrix[Array] = build.matrices(["in_proj"], rows)[0]
+        self._inward: Product[Array] = build.matrices(["in_proj"], rows)[0]
         self._taps: Array = _taps(build, "conv")
-        self.out: Matrix[Array] = build.matrix("out_proj", is_term=True)
+        self.out: Product[Array] = build.matrix("out_proj", is_term=True)
 
     def mix(self, x: NormInput[Array], cache: RecurrentCache[Array], layer: int) -> Array:
         ops = self._build.ops
@@ -48,13 +48,13 @@ class DeltaNetLayer(Generic[Array]):
                 build.matrix("in_proj_z"),
                 build.matrix("in_proj_b", "in_proj_a"),
             ]
-        self._inward: list[Matrix[Array]] = inward
+        self._inward: list[Product[Array]] = inward
         self._taps: Array = _taps(build, "conv1d")
         self._rates: Array = build.ops.array(
             torch.stack([build.floats("A_log").exp(), build.floats("dt_bias")])
         )
         self._norm: Array = build.ops.array(build.floats("norm.weight"))  # This one has no offset.
-        self.out: Matrix[Array] = build.matrix("out_proj", is_term=True)
+        self.out: Product[Array] = build.matrix("out_proj", is_term=True)
 
     def mix(self, x: NormInput[Array], cache: RecurrentCache[Array], layer: int) -> Array:
         ops = self._build.ops

@@ -39,7 +39,10 @@ def check_tensors(
 ) -> list[str]:
     """`headers` have their canonical names. Returns the names of those that the model has no place for."""
     if (folder / ADAPTER).exists():
-        raise StartupError(f"{folder} has {ADAPTER}, and adapters are not supported; merge it into the model")
+        raise StartupError(
+            f"{folder} has {ADAPTER}, so it is an adapter; serve its base model, with --enable-lora and "
+            "--lora-modules NAME=FOLDER"
+        )
     parts, wanted = parts_by_matrix(headers), dict(layouts(shape))
     coded = {name for name, found in parts.items() if form and found.intersection(SCALE_NAMES)} - {EMBEDDING}
     if form and shape.experts and (not headers or any(".experts." in name for name in coded)):

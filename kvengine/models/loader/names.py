@@ -29,7 +29,8 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_bias|_blocks|_
 _PARTS = {"": "weight", "_bias": "bias", "_blocks": "weight", "_scales": "weight_scale"}
 
 
-def canonical(headers: Headers, shape: ModelShape) -> Headers:
+def canonical(headers: Headers, shape: ModelShape, *, is_whole: bool = True) -> Headers:
+    """Those of an adapter are not a whole checkpoint."""
     found: Headers = {}
     of_mtp = [(rf"^(model\.)?mtp\.{old}\.", shape.mtp_prefix + new) for old, new in _MTP_MODULES.items()]
     renames = [(re.compile(pattern), new) for pattern, new in (*_TEXT_MODEL, *of_mtp, *shape.renames)]
@@ -42,7 +43,7 @@ def canonical(headers: Headers, shape: ModelShape) -> Headers:
             found.update(_by_expert(shape.experts, header, *stacked.groups()))
         else:
             found[name] = header
-    return _without_spare_mtp_tensors(found, shape)
+    return _without_spare_mtp_tensors(found, shape) if is_whole else found
 
 
 def _without_spare_mtp_tensors(headers: Headers, shape: ModelShape) -> Headers:

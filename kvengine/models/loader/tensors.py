@@ -35,6 +35,15 @@ class Layout(NamedTuple):
         units = rank.part(self.units)
         return range(self.edge(units.start), self.edge(units.stop))
 
+    def own(self, rank: Rank) -> tuple[slice | list[int], slice]:
+        """The rank's rows and columns of a matrix."""
+        own = slice((span := self.span(rank)).start, span.stop)
+        return (
+            (slice(None), own)
+            if self.axis
+            else (self.rows_by_unit()[own] if self.sections else own, slice(None))
+        )
+
     def size(self, rank: Rank = SOLE) -> int:
         return math.prod(self.shape) // self.shape[self.axis] * len(self.span(rank))
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -162,9 +162,7 @@ class Checkpoint(Weights):
             return tensor.to(self._device)
 
         layout = self._layouts[name]
-        own = slice((span := layout.span(self._rank)).start, span.stop)
-        rows: Any = slice(None) if layout.axis else layout.rows_by_unit()[own] if layout.sections else own
-        columns = own if layout.axis else slice(None)
+        rows, columns = layout.own(self._rank)
         with explained(f"cannot read {name} from {self._files.path}"):
             codes, scales, zeros, groups = unpack(form, layout.shape, self._modules[name], load)
         return in_groups(form.kind, codes[rows, columns], scales[rows], zeros[rows], groups[columns])

@@ -46,6 +46,10 @@ def own_logs(monkeypatch):
     ("line", "meaning"),
     [
         ("-tp 2 m", {"tensor_parallel_size": 2}),
+        (
+            """--enable-lora --lora-modules a=x b=y,z m --lora-modules '{"name": "c", "path": "o/r"}'""",
+            {"enable_lora": True, "lora_modules": ["a=x", "b=y,z", "c=o/r"]},
+        ),
         ("--model m --tensor_parallel_size=2", {"tensor_parallel_size": 2}),
         ("-tp=2 --model=m -q fp8", {"tensor_parallel_size": 2, "quantization": "fp8"}),
         ("m -dp 1", {"prefill_workers": 0, "decode_workers": 1}),
@@ -105,7 +109,7 @@ def test_what_a_line_means(line, meaning):
     ("line", "named"),
     [
         ("--trust-remote-code m -ep", ["--trust-remote-code", "--enable-expert-parallel"]),
-        ("m --no-async-scheduling --no-enable-lora", ["--no-async-scheduling", "--no-enable-lora"]),
+        ("m --no-async-scheduling --no-headless", ["--no-async-scheduling", "--no-headless"]),
         ("m -O3 -cc.mode=3 -cc.a.b True", ["--optimization-level", "--compilation-config"]),
         ("m --cudagraph-capture-sizes 1 2 --seed -1", ["--cudagraph-capture-sizes", "--seed"]),
         ("m -pp 1 --tokenizer m", ["--pipeline-parallel-size", "--tokenizer"]),
@@ -130,7 +134,10 @@ def test_the_unused_keys_of_a_speculative_config_are_named():
     ("line", "message"),
     [
         ("m -pp 2", "--pipeline-parallel-size 2 is not supported: .*--tensor-parallel-size"),
-        ("m --enable-lora", "--enable-lora is not supported: LoRA"),
+        ("m --lora-modules a=b", "need --enable-lora"),
+        ("m --enable-lora --lora-modules some/path", "each must be NAME=PATH"),
+        ("m --enable-lora --lora-modules a=b a=c", "two adapters are named a"),
+        ("m --enable-lora --lora-modules m=b", "m is the model's own name"),
         ("m --logits_processors a.B c.D", "--logits-processors is not supported: no code"),
         ("m --tokenizer other", "--tokenizer is not supported"),
         ("m --ssl-cert-reqs 2", "--ssl-cert-reqs 2 is not supported"),

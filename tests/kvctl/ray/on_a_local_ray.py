@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import httpx
 import psutil
 
+from kvbench.live.adapters import write_adapters
 from tests.kvctl.ray.load import TINY
 from tests.support.processes import is_gone, run, wait_until
 
@@ -28,6 +30,8 @@ def test_up_starts_a_ray_that_outlives_it_and_down_stops_all(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     env = {"TMPDIR": str(temporary), "RAY_TMPDIR": "/tmp"}  # Ray's sockets need a short path.
     config = f"model: {TINY}\ndecode-workers: 0\nthroughput-workers: 1\nnum-kv-blocks: 100\n"
+    adapter = write_adapters(Path(TINY), tmp_path, 1, 4)["adapter-0"]
+    config += f"enable-lora: true\nlora-modules: {{tuned: {os.path.relpath(adapter)}}}\n"
     config += "ray:\n  throughput:\n    settings: {num-kv-blocks: 200}\n"
     assert "no Ray cluster answers here" in run("ray", "status", env=env).stderr
 
@@ -37,6 +41,8 @@ def test_up_starts_a_ray_that_outlives_it_and_down_stops_all(tmp_path):
     assert "http://127.0.0.1:8000" in up.stdout
     with httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as http:
         assert http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 3}).is_success
+        tuned = http.post("/v1/completions", json={"model": "tuned", "prompt": "Hi", "max_tokens": 3})
+        assert tuned.json()["model"] == "tuned"
         blocks = {one["role"]: one["kv_blocks_total"] for one in http.get("/status").json()["workers"]}
         assert blocks == {"prefill": 100, "throughput": 200}
     listeners = {(one.laddr.ip, one.pid) for one in psutil.net_connections() if one.status == "LISTEN"}

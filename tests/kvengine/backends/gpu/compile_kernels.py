@@ -21,6 +21,7 @@ from kvengine.distributed.group import Group
 from kvengine.distributed.ranks import Rank
 from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
+from kvengine.models.layers.lora import Lora
 from kvengine.models.loader.tensors import layouts
 from kvengine.models.spec import KV_DTYPES, spec_of
 from kvengine.plan import Chunk, Draw, Processing
@@ -33,7 +34,7 @@ from kvplan.costs.shapes import model_folder
 from kvrelay.blocks import KvRegion
 
 
-def main(shape, tp_size, capability, shared_kib, kind, kv, candidates):
+def main(shape, tp_size, capability, shared_kib, kind, kv, candidates, lora_rank=0):
     target, compiled, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -105,7 +106,8 @@ def main(shape, tp_size, capability, shared_kib, kind, kv, candidates):
         first = backend.tuner.best
         if candidates == "all":
             backend.tuner.best = run_all
-        runner = DeviceRunner(backend, Decoder(spec, weights, backend, group), KV_DTYPES[kv], limits)
+        lora = Lora(spec, backend, rank, device, 4, int(lora_rank)) if lora_rank else None
+        runner = DeviceRunner(backend, Decoder(spec, weights, backend, group, lora), KV_DTYPES[kv], limits)
         runner.warm_up()
         backend.tuner.best = first
         serving, draws = True, (Draw(1, 0, 1, 0, 0),)
@@ -113,7 +115,7 @@ def main(shape, tp_size, capability, shared_kib, kind, kv, candidates):
             LogitsProcessor(Sampling(max_tokens=9, min_tokens=2, seed=0), [], spec.vocab_size, None), []
         )
         for decodes, prompt in [(0, 16), (1, 333), (3, 2), (17, 64), (200, 1000)]:
-            plan = [Chunk("", 5, [0], [0], draws)] * decodes + [
+            plan = [Chunk("", 5, [0], [0], draws, lora_slot=1)] * decodes + [
                 Chunk("", 0, [0] * prompt, list(range(64)), draws, processing)
             ]
             runner.launch(plan)

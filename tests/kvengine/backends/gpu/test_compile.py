@@ -110,3 +110,13 @@ def test_the_other_families_compile(tmp_path, model_type, capability, kv):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY_KIB[capability] << 10, kernel
         assert not kernel["while_serving"], kernel
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("capability", "weights", "rank"), [(90, "fp8", 16), (80, "none", 64)])
+def test_loras_kernels_compile_for_tensor_cores_before_any_request(capability, weights, rank):
+    kernels = compiled("llama-3-8b", 1, capability, weights, "bfloat16", "first", rank)
+    assert {one["name"] for one in kernels if one["products"] == ["16 bits"]} >= {"shrink", "expand"}
+    assert not [
+        one for one in kernels if one["while_serving"] or one["shared"] > SHARED_MEMORY_KIB[capability] << 10
+    ]

@@ -1,0 +1,101 @@
+"""`python -m kvbench.live.adapters MODEL [FLAGS]`: what LoRA costs, in speed and in memory.
+
+A cluster without LoRA and one with many adapters take turns. The adapters change every projection.
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from kvbench.live.in_turn import measure
+from kvbench.live.serving import Served, serving
+from kvbench.load.plan import Options
+from kvengine.models.config import read_config, shape_of
+from kvengine.models.loader.adapters import WEIGHTS, targets
+from kvengine.models.loader.shards import ADAPTER
+from kvplan.costs.shapes import model_folder
+from kvrelay import Client, SamplingParams
+from kvrelay.figures import print_table
+
+_IN_A_BATCH = 8
+
+
+def write_adapters(model: Path, root: Path, count: int, rank: int) -> dict[str, Path]:
+    """They share one file of tensors, and differ in their scales, so each has its own id."""
+    tensors, folders = {}, {f"adapter-{index}": root / str(index) for index in range(count)}
+    for name, layout in targets(shape_of(read_config(model))).items():
+        if layout.is_projection:
+            module, (outputs, inputs) = f"base_model.model.{name.removesuffix('.weight')}", layout.shape
+            tensors[f"{module}.lora_A.weight"] = torch.randn(rank, inputs) * inputs**-0.5
+            tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, rank) * 0.01
+    save_file(tensors, root / WEIGHTS)
+    for index, folder in enumerate(folders.values()):
+        folder.mkdir()
+        (folder / WEIGHTS).hardlink_to(root / WEIGHTS)
+        (folder / ADAPTER).write_text(json.dumps({"r": rank, "lora_alpha": rank * (1 + index / count)}))
+    return folders
+
+
+def _mib(served: Served) -> int:
+    return (
+        int(sum(one.memory_info().rss for one in psutil.Process(served.pid).children(recursive=True))) >> 20
+    )
+
+
+def _use_each(served: Served, names: list[str]) -> None:
+    """A prompt shorter than a block leaves nothing in the KV cache."""
+    with Client(served.address) as client:
+        for count, name in enumerate(names, 1):
+            client.generate([1000], SamplingParams(max_tokens=1), model=name)
+            if count in (len(names) // 10, len(names) // 2, len(names)):
+                print(f"after {count} adapters, the cluster has {_mib(served)} MiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--adapters", type=int, default=_IN_A_BATCH, help="to register, and use once each")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workload", default="decode")
+    asked, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as root, model_folder(asked.model) as model:
+        folders, config = (
+            write_adapters(model, Path(root), asked.adapters, asked.rank),
+            Path(root) / "lora.yaml",
+        )
+        modules = {name: str(folder) for name, folder in folders.items()}
+        config.write_text(
+            json.dumps({"enable-lora": True, "max-lora-rank": asked.rank, "lora-modules": modules})
+        )
+        served, rates = model if "dummy" in flags else asked.model, defaultdict[str, list[float]](list)
+        with serving(served, *flags) as plain, serving(served, *flags, "--config", str(config)) as with_lora:
+            print(f"without LoRA, the cluster has {_mib(plain)} MiB", flush=True)
+            _use_each(with_lora, [*folders])
+            turns = [
+                ("without LoRA", plain, []),
+                ("--enable-lora, the base model", with_lora, []),
+                (f"{_IN_A_BATCH} adapters", with_lora, [*folders][:_IN_A_BATCH]),
+            ]
+            for turn in range(asked.rounds):
+                for label, cluster, names in turns[:: -1 if turn % 2 else 1]:
+                    rates[label].append(
+                        asyncio.run(measure(cluster.address, Options(asked.workload), names))[0]
+                    )
+    rows = [
+        [label, f"{statistics.median(own):.4g}", " ".join(f"{one:.4g}" for one in own)]
+        for label, own in rates.items()
+    ]
+    print_table(["Requests", "Output tokens/s", "Each round"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""Reads a LoRA adapter as PEFT saves it, and refuses one that would not give PEFT's results."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from kvengine.distributed.ranks import Rank
+from kvengine.models.loader.names import canonical
+from kvengine.models.loader.shards import ADAPTER, Header, Shards
+from kvengine.models.loader.tensors import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Layout, layouts
+from kvengine.models.shape import ModelShape
+from kvrelay.errors import StartupError, explained
+from kvrelay.files import read_text
+
+WEIGHTS, _PICKLE, _TOKENIZER = "adapter_model.safetensors", "adapter_model.bin", "tokenizer.json"
+FILES = ADAPTER, WEIGHTS, _TOKENIZER
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+# With an embedding among the targets, PEFT also saves the base model's own.
+_COPY = re.compile(r"(?:base_model\.model\.)?(.*(?:embed_tokens|lm_head))(?:\.base_layer)?\.weight")
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole modules, as for new tokens",
+    "trainable_token_indices": "trained tokens",
+    "target_parameters": "LoRA on routed experts",
+    "lora_bias": "a bias",
+    "layer_replication": "repeated layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "ensure_weight_tying": "tied adapters",
+}
+# PEFT switches each other variant on by such a key. These matter only in training, or are handled.
+_VARIANT, _HARMLESS = (
+    re.compile(r"use_.*|.*_config"),
+    ("use_rslora", "eva_config", "loftq_config", "megatron_config"),
+)
+# The others, such as PiSSA, change the base model too.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+class Factors(NamedTuple):
+    """A module's weight gains `scale * b @ a`. An embedding's gains the transpose."""
+
+    a: Tensor  # [rank, input]
+    b: Tensor  # [output, rank]
+    scale: float
+
+
+class _Module(NamedTuple):
+    a: Header
+    b: Header
+    scale: float
+
+
+def targets(shape: ModelShape) -> dict[str, Layout]:
+    """The weights that an adapter may change."""
+    found = {HEAD: layouts(shape)[EMBEDDING]} | dict(layouts(shape))
+    return {
+        name: layout
+        for name, layout in found.items()
+        if len(layout.shape) == 2 and ".experts." not in name and not name.startswith(shape.mtp_prefix)
+    }
+
+
+def most_values(shape: ModelShape, rank: Rank, lora_rank: int) -> int:
+    """About how many one rank holds of an adapter."""
+    sides = (one.shape[1 - one.axis] + len(one.span(rank)) for one in targets(shape).values())
+    return -(-lora_rank // 16) * 16 * sum(sides)
+
+
+class AdapterFiles:
+    """Making it checks the config and the tensors' headers."""
+
+    def __init__(self, folder: Path, base: Path, shape: ModelShape, max_rank: int) -> None:
+        self._folder, self._config = folder, _read_config(folder)
+        if not (folder / WEIGHTS).is_file():
+            if (folder / _PICKLE).exists():
+                raise StartupError(
+                    f"{folder / _PICKLE} is a pickle, which can run code; save it as {WEIGHTS}"
+                )
+            raise StartupError(f"{folder} has no {WEIGHTS}; no other format is read")
+        if new := _added_tokens(folder) - _added_tokens(base):
+            raise StartupError(
+                f"{folder} adds tokens, such as {min(new)[1]!r}, and new tokens are not supported"
+            )
+        self._modules = dict(self._find_modules(shape))
+        if not self._modules:
+            raise StartupError(f"{folder / WEIGHTS} changes no module of the language model")
+        self.rank = max(one.a.shape[0] for one in self._modules.values())
+        if self.rank > max_rank:
+            raise StartupError(f"{folder} has rank {self.rank}, above --max-lora-rank {max_rank}")
+
+    @property
+    def base_name(self) -> str:
+        return str(self._config.get("base_model_name_or_path") or "")
+
+    def read(self) -> tuple[str, dict[str, Factors]]:
+        """Also gives its id: a hash of these very values, whatever happens to the files meanwhile."""
+        path, digest, factors = self._folder / WEIGHTS, hashlib.sha256(), {}
+        with explained(f"cannot read {path}"), safe_open(path, "pt", backend="pread") as file:
+            for name, (*headers, scale) in sorted(self._modules.items()):
+                a, b = both = [file.get_tensor(one.name) for one in headers]
+                digest.update(f"{name} {scale!r} {a.dtype} {b.dtype} {[*a.shape, *b.shape]}".encode())
+                for header, tensor in zip(headers, both, strict=True):
+                    if tensor.shape != header.shape:
+                        raise StartupError(f"{path} changed while it was being read")
+                    if not tensor.isfinite().all():
+                        raise StartupError(f"{header.name} in {path} holds NaN or infinity")
+                    digest.update(tensor.view(torch.uint8).numpy().data)
+                factors[name] = Factors(a, b, scale)
+        return digest.hexdigest()[:32], factors
+
+    def _find_modules(self, shape: ModelShape) -> Iterator[tuple[str, _Module]]:
+        path, allowed = self._folder / WEIGHTS, targets(shape)
+        pairs: dict[str, dict[str, Header]] = {"A": {}, "B": {}, "copy": {}}
+        for name, header in Shards(self._folder).headers_in(WEIGHTS).items():
+            if factor := _FACTOR.fullmatch(name):
+                pairs[factor[3]][f"{factor[1]}.weight"] = header
+            elif copy := _COPY.fullmatch(name):
+                pairs["copy"][f"{copy[1]}.weight"] = header
+            else:
+                raise StartupError(f"{path} holds {name}, and only lora_A and lora_B are supported")
+        if unpaired := pairs["A"].keys() ^ pairs["B"].keys():
+            raise StartupError(f"{path} has only one of lora_A and lora_B for {min(unpaired)}")
+        every_a, every_b, copies = (canonical(headers, shape, is_whole=False) for headers in pairs.values())
+        for name, header in copies.items():
+            if name in allowed and header.shape[:1] != allowed[name].shape[:1]:
+                sizes = f"{header.shape[0]} tokens, and the model has {shape.vocab_size}"
+                raise StartupError(f"{path} is for {sizes}; new tokens are not supported")
+        for name, a in every_a.items():
+            module, b = name.removesuffix(".weight"), every_b[name]
+            if ".experts" in name and shape.experts:
+                raise StartupError(f"{path} changes {module}, and LoRA on routed experts is not supported")
+            if name not in allowed:
+                raise StartupError(f"{path} is for another base model: this one has no matrix {module}")
+            outputs, inputs = allowed[name].shape[:: -1 if name in (EMBEDDING, PER_LAYER_EMBEDDING) else 1]
+            rank = a.shape[0] if a.shape else 0
+            if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+                raise StartupError(
+                    f"{path} is for another base model: its A and B for {module} are {a.shape} and "
+                    f"{b.shape}, and this model's has {inputs} inputs and {outputs} outputs"
+                )
+            if {a.dtype, b.dtype} - {"F32", "F16", "BF16"}:
+                raise StartupError(f"{module} in {path} is not in F32, F16 or BF16")
+            yield name, _Module(a, b, self._scale(a.name, rank))
+
+    def _scale(self, tensor_name: str, rank: int) -> float:
+        """Its rank is that of its tensors, so `rank_pattern` need not be read."""
+        config, module = self._config, _FACTOR.sub(r"\1", tensor_name)
+        with explained(f"cannot use lora_alpha or alpha_pattern in {self._folder / ADAPTER}"):
+            patterns = (config.get("alpha_pattern") or {}).items()
+            matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+            if not math.isfinite(alpha := float(next(matching, config.get("lora_alpha", 8)))):
+                raise ValueError("it must be a number")
+        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    if not (path := folder / ADAPTER).is_file():
+        raise StartupError(f"{folder} has no {ADAPTER}")
+    with explained(f"cannot read {path}"):
+        config: dict[str, Any] = {**json.loads(read_text(path))}
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise StartupError(f"{path} has the peft_type {kind}, and only LORA is supported")
+    for key, value in config.items():
+        if value and (key in _UNSUPPORTED or (_VARIANT.fullmatch(key) and key not in _HARMLESS)):
+            raise StartupError(f"{path} sets {key}: {_UNSUPPORTED.get(key, 'that variant')} cannot be served")
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise StartupError(
+            f"{path} has init_lora_weights {start!r}, which changes the base model; save it with PEFT's "
+            "path_initial_model_for_weight_conversion"
+        )
+    return config
+
+
+def _added_tokens(folder: Path) -> set[tuple[int, str]]:
+    """Only that list is parsed, since a whole vocabulary would hold the interpreter from the steps."""
+    if not (path := folder / _TOKENIZER).is_file():
+        return set()
+    with explained(f"cannot read {path}"):
+        found = re.search(r'"added_tokens"\s*:\s*', text := read_text(path))
+        tokens = json.JSONDecoder().raw_decode(text, found.end())[0] if found else []
+        return {(one["id"], one["content"]) for one in tokens}

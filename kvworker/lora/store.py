@@ -1,0 +1,67 @@
+"""One rank's adapters in host memory. Reading and copying happen on other threads, so steps go on."""
+
+import asyncio
+from collections import OrderedDict
+
+from kvengine.engine import Engine
+from kvengine.models.layers.lora import PackedAdapter
+from kvengine.models.loader.adapters import AdapterFiles
+from kvengine.sequence import Adapter
+from kvrelay.errors import StartupError, explained
+from kvrelay.v1 import worker_pb2 as pb
+from kvworker.background import background_threads
+from kvworker.lora.files import folder_of, locate, warn_if_for_another
+
+_READERS = 4
+
+
+class AdapterStore:
+    def __init__(self, engine: Engine) -> None:
+        assert engine.runner.lora
+        self._engine, self._lora = engine, engine.runner.lora
+        self._kept = OrderedDict[str, PackedAdapter]()  # By id, the least recently used first.
+        # Apart, so that a slow disk or hub holds up no adapter that is at hand.
+        self._readers, self._copier = background_threads(_READERS, "adapters"), background_threads(1, "slots")
+
+    async def check(self, path: str, root: str, *, keeps: bool) -> pb.Adapter:
+        def read() -> tuple[pb.Adapter, PackedAdapter]:
+            files = self._files(*(place := locate(path, root)))
+            warn_if_for_another(files, path, self._engine.settings)
+            adapter_id, packed = self._read(files, path)
+            return pb.Adapter(id=adapter_id, path=place[0], revision=place[1], rank=files.rank), packed
+
+        adapter, packed = await asyncio.wrap_future(self._readers.submit(read))
+        if keeps:
+            self._keep(adapter.id, packed)
+        return adapter
+
+    async def load(self, adapter: Adapter, slot: int | None) -> None:
+        """With no slot, only into host memory."""
+
+        def read() -> PackedAdapter:
+            adapter_id, packed = self._read(self._files(adapter.path, adapter.revision), adapter.path)
+            if adapter_id != adapter.id:
+                raise StartupError(f"{adapter.path} has changed since it was loaded; load it again")
+            return packed
+
+        if (packed := self._kept.get(adapter.id)) is None:
+            packed = await asyncio.wrap_future(self._readers.submit(read))
+        self._keep(adapter.id, packed)
+        if slot is not None:
+            await asyncio.wrap_future(self._copier.submit(self._lora.put, slot, packed))
+
+    def _files(self, path: str, revision: str) -> AdapterFiles:
+        engine = self._engine
+        with explained(f"cannot read {path}"):
+            return AdapterFiles(folder_of(path, revision), engine.folder, engine.spec, self._lora.max_rank)
+
+    def _read(self, files: AdapterFiles, path: str) -> tuple[str, PackedAdapter]:
+        with explained(f"cannot use {path}"):
+            adapter_id, factors = files.read()
+            return adapter_id, self._lora.pack(factors)
+
+    def _keep(self, adapter_id: str, packed: PackedAdapter) -> None:
+        self._kept[adapter_id] = packed
+        self._kept.move_to_end(adapter_id)
+        if len(self._kept) > self._engine.settings.cpu_loras:
+            self._kept.popitem(last=False)

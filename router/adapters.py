@@ -1,0 +1,165 @@
+"""The LoRA adapters that requests may name: those of --lora-modules, under what admins have changed since.
+
+A router reads no adapter. Workers check one and give its id, and each job then names that version.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from kvrelay.errors import (
+    AbortedError,
+    ForbiddenError,
+    InvalidRequestError,
+    KvrelayError,
+    StartupError,
+    UnavailableError,
+    UnknownModelError,
+)
+from kvrelay.settings import ADAPTER_NAME, ADAPTER_NAME_FORM, Settings
+from kvrelay.tasks import all_or_none
+from kvrelay.v1 import worker_pb2 as pb
+from router.connections import WorkerConnections
+from router.dispatch.workers import WorkerView
+from router.limits.access import Caller
+
+log = logging.getLogger(__name__)
+
+_KEY = "adapter "  # Then its name.
+# For so long, a broken stream can be resumed on a version that has been replaced or unloaded.
+_RESUMING_SECONDS = 600
+_LONGEST_PATH, _WORKERS_TO_ASK = 4096, 3
+_NO_WORKER = "no worker with --enable-lora is ready"
+
+
+class Adapters:
+    def __init__(
+        self,
+        settings: Settings,
+        model_names: Collection[str],
+        connections: WorkerConnections,
+        workers: Iterable[WorkerView],
+    ) -> None:
+        self._root, self._model_names = settings.lora_root, model_names
+        self._connections, self._workers = connections, workers
+        self._listed = settings.lora_paths
+        # None for a listed one that no worker has checked yet.
+        self._served: dict[str, pb.Adapter | None] = dict.fromkeys(self._listed)
+        self._former = OrderedDict[
+            tuple[str, str], tuple[pb.Adapter, float]
+        ]()  # By name and id, with its end.
+        self._checks: dict[str, asyncio.Task[pb.Adapter]] = {}
+        self._checking_all: asyncio.Task[None] | None = None
+        connections.gossip.on_change.append(self._note)
+
+    def names(self, caller: Caller) -> list[str]:
+        return [*filter(caller.may_use, self._served)]
+
+    def has(self, name: str, caller: Caller, version: str = "") -> bool:
+        return (name in self._served or (name, version) in self._former) and caller.may_use(name)
+
+    def names_of(self, ids: Collection[str]) -> list[str]:
+        former = (name for name, version in self._former if version in ids)
+        return sorted({*former, *(name for name, one in self._served.items() if one and one.id in ids)})
+
+    async def find(self, name: str, version: str = "") -> pb.Adapter:
+        """It must be one that `has` allows."""
+        if former := self._former.get((name, version)):
+            return former[0]
+        adapter = self._served[name] or await self._check_listed(name)
+        if version not in ("", adapter.id):
+            raise AbortedError(f"the version of {name} that this reply began on has been replaced")
+        return adapter
+
+    def tick(self) -> None:
+        while self._former and next(iter(self._former.values()))[1] < time.monotonic():
+            self._former.popitem(last=False)
+        if self._listed and not self._checking_all and self._addresses():
+            self._checking_all = asyncio.create_task(self._check_all_listed())
+
+    async def load(self, name: str, path: str, *, replaces: bool) -> None:
+        """Nothing changes unless every worker that this router uses has read it."""
+        self._check_allowed()
+        if not ADAPTER_NAME.fullmatch(name):
+            raise InvalidRequestError(f"lora_name: {ADAPTER_NAME_FORM}")
+        if name in self._model_names:
+            raise InvalidRequestError(f"lora_name: {name} is the model's own name")
+        if not 0 < len(path) <= _LONGEST_PATH:
+            raise InvalidRequestError(f"lora_path: must have from 1 to {_LONGEST_PATH} characters")
+        self._check_free(name, replaces)
+        request = pb.CheckAdapterRequest(path=path, root=str(self._root))
+        try:
+            answers = await all_or_none(*(self._ask(one, request) for one in self._addresses()))
+        except StartupError as error:
+            raise InvalidRequestError(f"lora_path: {error}") from None
+        if not (found := {one.id: one for one in answers if one}):
+            raise UnavailableError(_NO_WORKER)
+        if len(found) > 1:
+            raise InvalidRequestError(f"lora_path: the workers find different adapters at {path}")
+        self._check_free(name, replaces)
+        await self._connections.publish(pb.Fact(key=_KEY + name, adapter=found.popitem()[1]))
+
+    async def unload(self, name: str) -> None:
+        self._check_allowed()
+        if name not in self._served:
+            raise UnknownModelError(f"lora_name: no adapter is named {name[:100]!r}")
+        await self._connections.publish(pb.Fact(key=_KEY + name))
+
+    def _check_allowed(self) -> None:
+        if not self._root:
+            raise ForbiddenError("adapters can be loaded and unloaded only if the router has --lora-root")
+
+    def _check_free(self, name: str, replaces: bool) -> None:
+        if name in self._served and not replaces:  # Operators written for vLLM look for these words.
+            raise InvalidRequestError(
+                f"lora_name: {name} has already been loaded; set load_inplace to replace it"
+            )
+
+    def _note(self, fact: pb.Fact) -> None:
+        if not fact.key.startswith(_KEY):
+            return
+        name = fact.key.removeprefix(_KEY)
+        if old := self._served.pop(name, None):
+            self._former.pop((name, old.id), None)
+            self._former[name, old.id] = old, time.monotonic() + _RESUMING_SECONDS
+        if fact.HasField("adapter"):
+            self._served[name] = fact.adapter
+            self._former.pop((name, fact.adapter.id), None)
+
+    def _addresses(self) -> list[str]:
+        return [one.address for one in self._workers if one.info.max_loras and not one.is_draining]
+
+    async def _ask(self, address: str, request: pb.CheckAdapterRequest) -> pb.Adapter | None:
+        answer = await self._connections.ask(address, "CheckAdapter", request)
+        return answer.adapter if answer else None
+
+    async def _check_all_listed(self) -> None:
+        """At the start, so that routers that start together settle on the same versions."""
+        for name in self._listed:
+            if name in self._served and not self._served[name]:
+                with suppress(KvrelayError):
+                    await self._check_listed(name)
+
+    async def _check_listed(self, name: str) -> pb.Adapter:
+        if name not in self._checks:
+            self._checks[name] = asyncio.create_task(self._ask_any(name))
+            self._checks[name].add_done_callback(lambda _: self._checks.pop(name))
+        return await asyncio.shield(self._checks[name])
+
+    async def _ask_any(self, name: str) -> pb.Adapter:
+        request, addresses = pb.CheckAdapterRequest(path=self._listed[name]), self._addresses()
+        fault: KvrelayError = UnavailableError(_NO_WORKER)
+        for address in random.sample(addresses, min(len(addresses), _WORKERS_TO_ASK)):
+            try:
+                if adapter := await self._ask(address, request):
+                    if name in self._served and not self._served[name]:  # Unless an admin came first.
+                        self._served[name] = adapter
+                    return adapter
+            except StartupError as error:
+                fault = AbortedError(f"the adapter {name} cannot be loaded: {error}")
+        log.error("%s", fault)
+        raise fault

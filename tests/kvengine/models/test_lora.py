@@ -1,0 +1,144 @@
+"""Adapters in one step, against PEFT."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kvengine.models.loader.adapters import AdapterFiles
+from kvengine.plan import GREEDY, NO_SLOT, Chunk, StateSlots
+from tests.support.adapters import every_module, load_with_peft, save_adapter
+from tests.support.models import (
+    DIVISIBLE,
+    FAMILIES,
+    TRITON,
+    engine_for,
+    load_reference,
+    random_prompt,
+    save_tiny_model,
+)
+from tests.support.ranks import engines_for, on_each
+from tests.support.variants import crossed, long
+
+LORA = {"enable_lora": True, "max_loras": 3, "max_lora_rank": 24}
+KERNELS = {"cpu": {}, "torch": {"kernels": "torch"}, "triton": TRITON}
+
+
+def fill_slots(engine, adapters):
+    lora = engine.runner.lora
+    for slot, folder in enumerate(adapters):
+        lora.put(slot, lora.pack(AdapterFiles(folder, engine.folder, engine.spec, lora.max_rank).read()[1]))
+
+
+def logits_of(engine, prompts_by_slot, *, draws=3):
+    """Of each one's last tokens, in one step."""
+    plan = [
+        Chunk(
+            str(index), 0, prompt, blocks := [2 * index, 2 * index + 1], (GREEDY,) * draws,
+            window_blocks=blocks, state=StateSlots(NO_SLOT, index), lora_slot=slot,
+        )
+        for index, (slot, prompt) in enumerate(prompts_by_slot)
+    ]  # fmt: skip
+    return np.array(engine.runner.forward(plan).tolist(), np.float32).reshape(len(plan), draws, -1)
+
+
+def assert_as_peft(base, adapters, engines):
+    prompts = [(slot, random_prompt(length)) for slot, length in [(1, 19), (NO_SLOT, 5), (0, 3), (1, 8)]]
+    on_each(lambda engine: fill_slots(engine, adapters), engines)
+    found = on_each(lambda engine: logits_of(engine, prompts), engines)[0]
+    models = [*(load_with_peft(base, one) for one in adapters), load_reference(base)]
+    with torch.no_grad():
+        for (slot, prompt), own in zip(prompts, found, strict=True):
+            expected, plain = (models[one](torch.tensor([prompt])).logits[0, -3:] for one in (slot, NO_SLOT))
+            np.testing.assert_allclose(own, expected, atol=2e-3)
+            assert slot == NO_SLOT or (expected - plain).abs().max() > 0.1
+
+
+def two_adapters(base, folder):
+    modules = every_module(base)
+    patterns = {"rank_pattern": {"o_proj": 20, r"1\..*": 2}, "alpha_pattern": {"k_proj": 1.5, r"0\.mlp.*": 3}}
+    return [
+        save_adapter(base, folder / "all", target_modules=modules, use_rslora=True, lora_alpha=2, **patterns),
+        save_adapter(base, folder / "some", seed=1, target_modules=modules[2::2]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    crossed(
+        ["llama", *FAMILIES],
+        KERNELS,
+        quick=[
+            *(("llama", one) for one in KERNELS),
+            ("qwen3.5", "cpu"),
+            ("deepseek-v3", "cpu"),
+            ("gemma4-small", "cpu"),
+        ],
+    ),
+)
+def test_a_mixed_step_gives_pefts_logits(tmp_path, family, kernels):
+    base = save_tiny_model(tmp_path / "base", **FAMILIES.get(family, {}))
+    engine = engine_for(base, dtype="float32", **LORA, **KERNELS[kernels])
+    assert_as_peft(base, two_adapters(base, tmp_path), [engine])
+
+
+@pytest.mark.parametrize("family", ["llama", *map(long, ["qwen3.5", "qwen3-next", "deepseek-v3", "lfm2"])])
+def test_each_rank_takes_its_part(tmp_path, family):
+    base = save_tiny_model(tmp_path / "base", **FAMILIES.get(family, DIVISIBLE))
+    assert_as_peft(base, two_adapters(base, tmp_path), engines_for(base, 2, dtype="float32", **LORA))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"threads": 2},
+        {"quantization": "int4"},
+        long({"dtype": "float16"}),
+        pytest.param(TRITON | {"deterministic": True}, marks=pytest.mark.long, id="triton"),
+    ],
+)
+def test_other_rows_change_no_bit(tiny, tmp_path, settings):
+    engine, own = engine_for(tiny, **LORA, **settings), random_prompt(9)
+    fill_slots(engine, two_adapters(tiny, tmp_path))
+    for slot in (0, NO_SLOT):
+        others = [(0, random_prompt(4)), (1, random_prompt(20))]
+        [alone], among = logits_of(engine, [(slot, own)]), logits_of(engine, [*others, (slot, own)])
+        assert np.array_equal(alone, among[2])
+    assert np.array_equal(alone, logits_of(engine_for(tiny, **settings), [(NO_SLOT, own)])[0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quantization": "int8"},
+        pytest.param(
+            TRITON | {"quantization": "fp8", "activation_quantization": "none"},
+            marks=pytest.mark.long,
+            id="triton",
+        ),
+    ],
+)
+def test_over_quantised_weights_it_matches_the_oracle(tiny, tmp_path, settings):
+    adapters, prompts, found = (
+        two_adapters(tiny, tmp_path),
+        [(0, random_prompt(9)), (1, random_prompt(5))],
+        [],
+    )
+    for own in (settings, {"kernels": "torch", "quantization": settings["quantization"]}):
+        fill_slots(engine := engine_for(tiny, dtype="float32", **LORA, **own), adapters)
+        found.append(logits_of(engine, prompts))
+    np.testing.assert_allclose(*found, atol=0.05)
+
+
+def test_a_replayed_graph_reads_each_steps_own_adapters(tiny, tmp_path):
+    engine, adapters = engine_for(tiny, dtype="float32", **LORA, **TRITON), two_adapters(tiny, tmp_path)
+    fill_slots(engine, adapters)
+    fill_slots(oracle := engine_for(tiny, dtype="float32", kernels="torch", **LORA), adapters)
+    for slots in ([0, 1, NO_SLOT], [1, 1, 0], [NO_SLOT] * 3):
+        plan = [Chunk(str(i), 0, [7], [i], (GREEDY,), lora_slot=slot) for i, slot in enumerate(slots)]
+        logits = engine.runner.forward(plan)
+        assert logits.data_ptr() == engine.runner._graph_logits.data_ptr()
+        torch.testing.assert_close(
+            logits.cpu(), oracle.runner.forward([*map(replace, plan)]), atol=2e-3, rtol=0
+        )
