@@ -1,4 +1,4 @@
-"""`python -m kvbench.live.adapters MODEL [FLAGS]`: what LoRA costs, in speed and in memory.
+"""`python -m kvbench.live.adapters FOLDER [FLAGS]`: what LoRA costs, in speed and in memory.
 
 A cluster without LoRA and one with many adapters take turns. The adapters change every projection.
 """
@@ -21,7 +21,6 @@ from kvbench.load.plan import Options
 from kvengine.models.config import read_config, shape_of
 from kvengine.models.loader.adapters import WEIGHTS, targets
 from kvengine.models.loader.shards import ADAPTER
-from kvplan.costs.shapes import model_folder
 from kvrelay import Client, SamplingParams
 from kvrelay.figures import print_table
 
@@ -61,13 +60,14 @@ def _use_each(served: Served, names: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", type=Path, help="a folder")
     parser.add_argument("--adapters", type=int, default=_IN_A_BATCH, help="to register, and use once each")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workload", default="decode")
     asked, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as root, model_folder(asked.model) as model:
+    model = asked.model
+    with tempfile.TemporaryDirectory() as root:
         folders, config = (
             write_adapters(model, Path(root), asked.adapters, asked.rank),
             Path(root) / "lora.yaml",
@@ -76,8 +76,8 @@ def main() -> None:
         config.write_text(
             json.dumps({"enable-lora": True, "max-lora-rank": asked.rank, "lora-modules": modules})
         )
-        served, rates = model if "dummy" in flags else asked.model, defaultdict[str, list[float]](list)
-        with serving(served, *flags) as plain, serving(served, *flags, "--config", str(config)) as with_lora:
+        rates = defaultdict[str, list[float]](list)
+        with serving(model, *flags) as plain, serving(model, *flags, "--config", str(config)) as with_lora:
             print(f"without LoRA, the cluster has {_mib(plain)} MiB", flush=True)
             _use_each(with_lora, [*folders])
             turns = [

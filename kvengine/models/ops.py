@@ -165,8 +165,9 @@ class Backend(Protocol[Array]):
         self, values: torch.Tensor, table: torch.Tensor, most_rank: int
     ) -> LoraKernels[Array]: ...
 
-    def lora_dtype(self, of_weights: torch.dtype) -> torch.dtype:
-        return of_weights
+    def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> torch.Tensor:
+        """`dtype` is that of the weights."""
+        return torch.empty(slots, capacity, dtype=dtype)
 
     def block_bytes(self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int) -> int:
         """State has blocks of one token."""

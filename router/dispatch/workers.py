@@ -15,8 +15,9 @@ _RECENT_SECONDS = 3
 # A link that was slow once is tried again some day.
 _LINK_MEMORY_SECONDS = 120
 _NEARLY_FULL = 0.9
-# What an adapter that a worker lacks counts for: if a slot is idle, and for each wait until one is.
-_STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 16, 128
+# The delay to a reply from one more adapter for every step to read, from loading it too, and from each
+# wait for a slot.
+_STEPS_TO_ADD, _STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 4, 6, 128
 _STATUS_OF_INFO, _STATUS_OF_LOAD = (
     set(kind.DESCRIPTOR.fields_by_name) & set(inference_pb2.WorkerStatus.DESCRIPTOR.fields_by_name)
     for kind in (worker_pb2.WorkerInfo, worker_pb2.WorkerLoad)
@@ -103,8 +104,8 @@ class WorkerView:
     _prompts: int = field(init=False)
     _batch_sequences: int = field(init=False)
     _blocks_spare: int = field(init=False)
-    adapters: frozenset[str] = frozenset()  # Those in its slots, or on their way.
-    _adapters_in_use: int = 0
+    _adapters_loaded: frozenset[str] = frozenset()
+    _adapters_in_use: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         info, self._load_at_tick = self.info, self.load
@@ -195,12 +196,13 @@ class WorkerView:
         return len(self.cached) + self.load.kv_blocks_used >= blocks * _NEARLY_FULL
 
     def steps_to_get(self, adapter: str) -> int:
-        """How long a sequence would wait for its adapter here, roughly."""
-        over = self._adapters_in_use - self._max_loras
-        if not adapter or (adapter in self.adapters and over <= 0):
+        """By about how many its adapter would delay a reply here."""
+        if not adapter:
             return 0
-        waits = over + (adapter not in self.adapters)
-        return _STEPS_FOR_A_SLOT * waits if waits > 0 else _STEPS_TO_LOAD
+        is_new = adapter not in self._adapters_in_use
+        if (waits := len(self._adapters_in_use) + is_new - self._max_loras) > 0:
+            return _STEPS_FOR_A_SLOT * waits
+        return is_new * (_STEPS_TO_ADD if adapter in self._adapters_loaded else _STEPS_TO_LOAD)
 
     def tokens_ahead_of(self, prompt_tokens: int) -> int:
         """A worker takes shorter prompts first."""
@@ -243,13 +245,9 @@ class WorkerView:
         self._batch_sequences = load.batch_sequences + promised.batch_sequences
         self._blocks_spare = load.kv_blocks_spare - promised.blocks
         if self._max_loras:
-            in_use = {
-                *load.adapters_running,
-                *load.adapters_waiting,
-                *(one.adapter for one in self.promised.values()),
-            }
-            in_use.discard("")
-            self.adapters, self._adapters_in_use = frozenset(in_use.union(load.adapters_loaded)), len(in_use)
+            coming = (one.adapter for one in self.promised.values() if one.adapter)
+            self._adapters_in_use = frozenset([*load.adapters_running, *load.adapters_waiting, *coming])
+            self._adapters_loaded = frozenset(load.adapters_loaded)
         self.is_reserved = load.isolating or promised.isolated > 0
         self.is_full = (
             self.is_reserved or self.sequences - max(0, self._batch_sequences - 1) >= self._max_sequences

@@ -70,6 +70,9 @@ class CpuBackend(Backend[Array]):
     def lora_kernels(self, values: torch.Tensor, table: torch.Tensor, most_rank: int) -> PackedLora:
         return PackedLora(values, table, most_rank, self._launcher)
 
+    def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.from_numpy(self._arena.zeros((slots, capacity), dtype)).view(dtype)
+
     def block_bytes(self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int) -> int:
         if not isinstance(group.mixer, Attention):
             return super().block_bytes(group, dtype, block_size)

@@ -18,7 +18,7 @@ from kvengine.backends.cpu.simd import address, at, fma, load, prefetch, splat, 
 from kvengine.models.ops import LoraParts
 
 _ROWS = 6
-_AHEAD = 1024  # Values.
+_AHEAD = 4096  # Values.
 
 
 @helper

@@ -93,8 +93,8 @@ class TritonBackend(Backend[Tensor]):
     def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TritonLora:
         return TritonLora(values, table, most_rank)
 
-    def lora_dtype(self, of_weights: torch.dtype) -> torch.dtype:
-        return self.dtype
+    def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(slots, capacity, dtype=self.dtype, device=self.device.torch)
 
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0

@@ -90,7 +90,7 @@ class Lora(Generic[Array]):
     def allocate(self, dtype: torch.dtype) -> None:
         most_rank, place = _padded(self.max_rank), self._device.torch
         capacity = most_rank * sum(len(one.inputs) + _padded(len(one.outputs)) for one in self._parts)
-        self._values = torch.empty(self.slots, capacity, dtype=self._ops.lora_dtype(dtype), device=place)
+        self._values = self._ops.lora_values(self.slots, capacity, dtype)
         self._table = torch.zeros(self.slots, len(self._parts), 2, dtype=torch.int64, device=place)
         self.kernels: LoraKernels[Array] = self._ops.lora_kernels(self._values, self._table, most_rank)
         self._stream = self._device.new_stream(1)
