@@ -9,7 +9,7 @@ from router.dispatch.jobs import TRANSFERS_TO_TRY, Assignment, Job
 from router.dispatch.reuse import reuse_on
 from router.dispatch.workers import Route, WorkerView
 
-_STEPS_PER_SEQUENCE = 2  # By about so many, each other sequence delays a reply.
+_STEPS_PER_SEQUENCE = 4  # By about so many, each other sequence delays a reply.
 
 
 def able_workers(job: Job, workers: Iterable[WorkerView]) -> list[WorkerView]:

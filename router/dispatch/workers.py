@@ -15,9 +15,9 @@ _RECENT_SECONDS = 3
 # A link that was slow once is tried again some day.
 _LINK_MEMORY_SECONDS = 120
 _NEARLY_FULL = 0.9
-# The delay to a reply from one more adapter for every step to read, from loading it too, and from each
-# wait for a slot.
-_STEPS_TO_ADD, _STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 4, 6, 128
+# What it counts for that all a worker's streams must read one more adapter, that it must be loaded too, and
+# each wait for a slot.
+_STEPS_TO_ADD, _STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 12, 16, 128
 _STATUS_OF_INFO, _STATUS_OF_LOAD = (
     set(kind.DESCRIPTOR.fields_by_name) & set(inference_pb2.WorkerStatus.DESCRIPTOR.fields_by_name)
     for kind in (worker_pb2.WorkerInfo, worker_pb2.WorkerLoad)
@@ -196,7 +196,7 @@ class WorkerView:
         return len(self.cached) + self.load.kv_blocks_used >= blocks * _NEARLY_FULL
 
     def steps_to_get(self, adapter: str) -> int:
-        """By about how many its adapter would delay a reply here."""
+        """What its adapter would cost a reply here, roughly."""
         if not adapter:
             return 0
         is_new = adapter not in self._adapters_in_use
