@@ -33,7 +33,7 @@ class IncomingSequences:
     ) -> None:
         self.incoming: dict[str, _Incoming] = {}
         self.bytes_received = self.tokens_received = 0
-        self._scheduler, self._geometries, self._kv_id, self._report = scheduler, geometries, kv_id, report
+        self._scheduler, self._geometries, self.kv_id, self._report = scheduler, geometries, kv_id, report
 
     def begin(self, sequence: Sequence, order: pb.Command.Receive) -> Pull | None:
         """Once it has blocks. Only what the prefix cache lacks is pulled."""
@@ -105,7 +105,7 @@ class IncomingSequences:
         incoming = self.incoming[key]
         if not (tokens := incoming.transfer.tokens):
             return self.pull_ended(key)
-        want = Want(incoming.source_key, self._kv_id, tokens, group=incoming.group)
+        want = Want(incoming.source_key, self.kv_id, tokens, group=incoming.group)
         return Pull(key, incoming.source_addresses, want)
 
     def _transfer(self, key: str) -> IncomingTransfer:

@@ -78,8 +78,9 @@ class _IdleBackend(TritonBackend):
     def apply_masks(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         pass
 
-    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> Tensor:
         out[: len(draws)] = self.next_tokens
+        return out  # No stream asks for processed log-probabilities.
 
 
 class Host:

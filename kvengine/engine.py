@@ -27,10 +27,12 @@ from kvengine.hardware import Hardware, Share, choose_hardware, has_fp8_activati
 from kvengine.ids import MTP_TRAIT, ids_of, override_traits, spec_traits
 from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
+from kvengine.models.holdings import Holdings
 from kvengine.models.layers.lora import Lora
 from kvengine.models.loader.adapters import most_values
 from kvengine.models.loader.tensors import parameters, parameters_read
 from kvengine.models.loader.weights import Destination, Weights, open_weights
+from kvengine.models.ops import Backend
 from kvengine.models.parts import Recurrent
 from kvengine.models.spec import KV_DTYPES, ModelSpec, spec_of
 from kvengine.plan import GREEDY, Chunk, Processing
@@ -70,6 +72,11 @@ class Engine:
     settings: Settings
     folder: Path
     spec: ModelSpec
+    # For new weights, and for sleep.
+    backend: Backend[Any]
+    holdings: Holdings
+    dtype: torch.dtype
+    numerics: list[object]
 
 
 def checked_spec(
@@ -197,7 +204,7 @@ def _build(
         raise StartupError("a worker's GPUs must all be of one kind; choose them with CUDA_VISIBLE_DEVICES")
     limits = _agreed(limits, group)
     lora = Lora(spec, backend, rank, device, lora_slots, settings.max_lora_rank) if lora_slots else None
-    model = Decoder(spec, weights, backend, group, lora)
+    model = Decoder(spec, weights, backend, group, lora, holdings := Holdings())
     make_runner = partial(runner_kind, backend, model, kv_dtype)
     draft_model = Decoder(*draft, backend, Group()) if draft else None
     if device.has_own_memory:
@@ -227,7 +234,7 @@ def _build(
     step_weight_bytes = parameters_read(replace(spec, has_mtp_head=False), 1, weights.bytes_per_value)
     traits = spec_traits(spec) | override_traits(settings.hf_overrides)
     traits |= {
-        "weights": weights.fingerprint(group),
+        "weights": weights.fingerprint(group.collect),
         "dtype": str(weights.dtype),
         "quantization": settings.quantization,
         "kv_cache_dtype": str(kv_dtype),
@@ -252,7 +259,8 @@ def _build(
                 limits.max_sequences,
             )
     is_slowed_to_repeat = hardware.kernels == "triton" and settings.deterministic
-    ids = ids_of(traits, [hardware.kernels, hardware.name, is_slowed_to_repeat, rank.tp_size, *numerics])
+    numerics = [hardware.kernels, hardware.name, is_slowed_to_repeat, rank.tp_size, *numerics]
+    ids = ids_of(traits, numerics)
     return Engine(
         runner=runner,
         hardware=hardware,
@@ -277,6 +285,10 @@ def _build(
         settings=settings,
         folder=folder,
         spec=spec,
+        backend=backend,
+        holdings=holdings,
+        dtype=weights.dtype,
+        numerics=numerics,
     )
 
 

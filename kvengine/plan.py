@@ -66,10 +66,31 @@ class Score(NamedTuple):
 
 
 class ScoreOptions(NamedTuple):
-    """What scores have in place of a chunk's `logprobs` likeliest tokens."""
+    """How scores differ from the model's log-probabilities of a chunk's `logprobs` likeliest tokens."""
 
     logprob_token_ids: Sequence[int] = ()  # For the drawn tokens.
     prompt_logprobs: int | None = None  # For the `scored` tokens, which then have ranks too.
+    gives_logits: bool = False
+    # The rest is for the drawn tokens.
+    is_processed: bool = False
+    temperature: float = 1
+    keeps_only_best: bool = False  # A top-k of 1, which is drawn as if it were greedy.
+
+    @classmethod
+    def of(cls, params: Sampling) -> "ScoreOptions | None":
+        if not (params.logprob_token_ids or params.logprobs_mode or params.prompt_logprobs is not None):
+            return None
+        kind, _, unit = params.logprobs_mode.partition("_")
+        sharpening = (
+            (1.0, False) if params.temperature < _GREEDY_BELOW else (params.temperature, params.top_k == 1)
+        )
+        return cls(
+            params.logprob_token_ids,
+            params.prompt_logprobs,
+            unit == "logits",
+            kind == "processed",
+            *sharpening,
+        )
 
 
 _NO_OPTIONS = ScoreOptions()

@@ -111,8 +111,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.max_length, self.lacks_adapter = self.prompt_length + self.params.max_tokens, bool(self.adapter)
         self.draw_at, self._needs_processor = draws_for(self.params, self.choice), self.params.needs_processor
-        if self.params.logprob_token_ids or self.params.prompt_logprobs is not None:
-            self._score_options = ScoreOptions(self.params.logprob_token_ids, self.params.prompt_logprobs)
+        self._score_options = ScoreOptions.of(self.params)
 
     def __len__(self) -> int:
         return len(self.token_ids)

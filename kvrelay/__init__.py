@@ -1,4 +1,4 @@
-"""The client for a kvrelay cluster, which is what this module exports.
+"""The client for a kvrelay cluster, and `LLM`, which starts one. Those are what this module exports.
 
 The package also holds what every process shares, such as `settings`, `blocks`, `network` and `registry`.
 It imports no other package of the project, and no torch.
@@ -13,9 +13,12 @@ from kvrelay.errors import (
     InvalidRequestError,
     KvrelayError,
     OverloadedError,
+    StartupError,
     UnavailableError,
     UnknownModelError,
 )
+from kvrelay.offline.llm import LLM, LoRARequest
+from kvrelay.offline.outputs import CompletionOutput, Logprob, RequestOutput
 from kvrelay.types import (
     Chat,
     Completion,
@@ -30,21 +33,27 @@ from kvrelay.types import (
 )
 
 __all__ = [
+    "LLM",
     "AbortedError",
     "AsyncClient",
     "AuthenticationError",
     "Chat",
     "Client",
     "Completion",
+    "CompletionOutput",
     "DeadlineExceededError",
     "ForbiddenError",
     "InvalidRequestError",
     "KvrelayError",
+    "LoRARequest",
+    "Logprob",
     "Message",
     "ModelInfo",
     "OverloadedError",
     "Prompt",
+    "RequestOutput",
     "SamplingParams",
+    "StartupError",
     "Timings",
     "TokenLogprob",
     "ToolCall",

@@ -8,7 +8,7 @@ with Client("127.0.0.1:50051") as client:
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -17,7 +17,7 @@ import grpc
 from kvrelay.errors import InvalidRequestError
 from kvrelay.replies import status_as_dict, unpack_completion, unpack_model_info
 from kvrelay.requests import pack_params, pack_prompt, packing
-from kvrelay.routers import Attempts, Routers
+from kvrelay.routers import Attempts, Routers, error_of
 from kvrelay.types import MAX_REQUEST_BYTES, Completion, ModelInfo, Prompt, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -79,6 +79,17 @@ class Client(_Base):
         response = self._call("Generate", _request(pb.GenerateRequest, prompts, params, options), **options)
         return [*map(unpack_completion, response.completions)]
 
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[Options]
+    ) -> "Submitted":
+        """Returns at once, so that one thread can keep thousands in flight. It tries only one router."""
+        request, (attempts, metadata) = (
+            _request(pb.GenerateRequest, [prompt], params, options),
+            self._begin(options),
+        )
+        stub, timeout = next(iter(attempts))
+        return Submitted(stub.Generate.future(request, timeout=timeout, metadata=metadata))
+
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
@@ -125,12 +136,28 @@ class Client(_Base):
     def load_lora_adapter(
         self, name: str, path: str | Path, *, load_inplace: bool = False, timeout: float | None = None
     ) -> None:
-        """Returns when every router serves it. `path` is a folder in --lora-root, or a name on the hub."""
+        """Returns when every router serves it. `path` is a folder in --lora-root, or `hf://ORG/NAME`."""
         request = pb.LoadLoraAdapterRequest(lora_name=name, lora_path=str(path), load_inplace=load_inplace)
         self._call("LoadLoraAdapter", request, timeout=timeout)
 
     def unload_lora_adapter(self, name: str, *, timeout: float | None = None) -> None:
         self._call("UnloadLoraAdapter", pb.UnloadLoraAdapterRequest(lora_name=name), timeout=timeout)
+
+    def update_weights_from_disk(
+        self, model_path: str | Path, *, abort_all_requests: bool = False, timeout: float | None = None
+    ) -> str:
+        """Returns once every worker has them, with the id that replies' `system_fingerprint` begins with."""
+        request = pb.UpdateWeightsFromDiskRequest(
+            model_path=str(model_path), abort_all_requests=abort_all_requests
+        )
+        return str(self._call("UpdateWeightsFromDisk", request, timeout=timeout).weights_id)
+
+    def sleep(self, *, abort_all_requests: bool = False, timeout: float | None = None) -> None:
+        """Returns once the weights and KV have left every worker's device."""
+        self._call("Sleep", pb.SleepRequest(abort_all_requests=abort_all_requests), timeout=timeout)
+
+    def wake_up(self, *, timeout: float | None = None) -> None:
+        self._call("WakeUp", pb.WakeUpRequest(), timeout=timeout)
 
     def close(self) -> None:
         self._routers.is_closed = True
@@ -218,6 +245,20 @@ class AsyncClient(_Base):
     async def unload_lora_adapter(self, name: str, *, timeout: float | None = None) -> None:
         await self._call("UnloadLoraAdapter", pb.UnloadLoraAdapterRequest(lora_name=name), timeout=timeout)
 
+    async def update_weights_from_disk(
+        self, model_path: str | Path, *, abort_all_requests: bool = False, timeout: float | None = None
+    ) -> str:
+        request = pb.UpdateWeightsFromDiskRequest(
+            model_path=str(model_path), abort_all_requests=abort_all_requests
+        )
+        return str((await self._call("UpdateWeightsFromDisk", request, timeout=timeout)).weights_id)
+
+    async def sleep(self, *, abort_all_requests: bool = False, timeout: float | None = None) -> None:
+        await self._call("Sleep", pb.SleepRequest(abort_all_requests=abort_all_requests), timeout=timeout)
+
+    async def wake_up(self, *, timeout: float | None = None) -> None:
+        await self._call("WakeUp", pb.WakeUpRequest(), timeout=timeout)
+
     async def close(self) -> None:
         self._routers.is_closed = True
         for channel in self._routers.channels:
@@ -237,6 +278,24 @@ class AsyncClient(_Base):
             except grpc.RpcError as error:
                 await asyncio.sleep(await asyncio.to_thread(attempts.pause_after, error))
         raise AssertionError("the attempts end by raising")
+
+
+class Submitted:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """It runs on a thread of gRPC's."""
+        self._call.add_done_callback(lambda _: callback())
+
+    def result(self) -> list[Completion]:
+        try:
+            return [*map(unpack_completion, self._call.result().completions)]
+        except grpc.RpcError as error:
+            raise error_of(error) from error
+
+    def cancel(self) -> None:
+        self._call.cancel()
 
 
 class _Stream:

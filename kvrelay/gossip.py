@@ -40,9 +40,6 @@ class Gossip:
     def greeting(self) -> pb.Gossip:
         return pb.Gossip(facts=self.facts.values())
 
-    def has_spoken(self, neighbour: Neighbour) -> bool:
-        return neighbour in self._neighbours
-
     def publish(self, fact: pb.Fact, now_ns: int, on_spread: Callable[[], None]) -> None:
         """It replaces the known one even if this member's clock is behind."""
         known = self.facts.get(fact.key)
@@ -59,9 +56,12 @@ class Gossip:
             wave.count_answer()
         self._spread(message.facts, neighbour, partial(self._answer, neighbour, message.number))
 
+    def learn(self, facts: Iterable[pb.Fact]) -> None:
+        self._spread(facts, None, lambda: None)
+
     def meet(self, neighbour: Neighbour, greeting: pb.Gossip) -> None:
         """For the side that speaks second."""
-        self._spread(greeting.facts, None, lambda: None)
+        self.learn(greeting.facts)
         self._neighbours[neighbour] = None
         neighbour.send(self.greeting())
 

@@ -27,6 +27,8 @@ def pack_completion(part: Completion) -> pb.Completion:
         message.origin = part.origin
     if part.prompt_text:
         message.prompt_text = part.prompt_text
+    if part.prompt_token_ids:
+        message.prompt_token_ids.extend(part.prompt_token_ids)
     for call in part.tool_calls:
         message.tool_calls.add(**asdict(call))
     for entry in part.logprobs:
@@ -42,6 +44,7 @@ def pack_completion(part: Completion) -> pb.Completion:
             numerics_changed=part.numerics_changed,
             timings=pb.Timings(**asdict(part.timings)),
             request_id=part.request_id or "",
+            system_fingerprint=part.system_fingerprint,
         )
         message.MergeFrom(ending)
         if isinstance(part.stop_reason, str):
@@ -63,12 +66,14 @@ def unpack_completion(message: pb.Completion) -> Completion:
         origin=message.origin,
         prompt_text=message.prompt_text,
     )
+    if message.prompt_token_ids:
+        part.prompt_token_ids = list(message.prompt_token_ids)
     if message.HasField("seed"):
         part.seed = message.seed
     if message.finish_reason:
         part.finish_reason, part.numerics_changed = _REASONS[message.finish_reason], message.numerics_changed
         part.usage, part.timings = Usage(**_fields(message.usage)), Timings(**_fields(message.timings))
-        part.request_id = message.request_id
+        part.request_id, part.system_fingerprint = message.request_id, message.system_fingerprint
         if kind := message.WhichOneof("stop_reason"):
             part.stop_reason = getattr(message, kind)
     return part

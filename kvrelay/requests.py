@@ -47,7 +47,9 @@ def pack_prompt(prompt: Prompt, add_special_tokens: bool | None = None) -> pb.Pr
                 kind = {"chat": _pack_chat(prompt)}
             case [Mapping(), *_]:
                 kind = {"chat": _pack_chat(Chat(prompt))}  # type: ignore[arg-type]
-            case bytes() | Mapping() | None:
+            case [str() | Sequence() | Chat(), *_]:
+                raise TypeError("this is a list of prompts; pass one, or call generate_many or stream_many")
+            case bytes() | Mapping() | None | int() | float():
                 raise TypeError("must be text, a list of token ids or a list of messages")
             case _:
                 kind = {"token_ids": {"ids": prompt}}

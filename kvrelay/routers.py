@@ -149,7 +149,11 @@ class Attempts:
             self._give_up_at = self._give_up_at or now + patience
             if _kind_of(error) is errors.UnavailableError and now < self._give_up_at:
                 return _PAUSE_SECONDS
-        raise _kind_of(error)(error.details()) from error
+        raise error_of(error) from error
+
+
+def error_of(error: grpc.RpcError) -> errors.KvrelayError:
+    return _kind_of(error)(error.details())
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -24,6 +24,7 @@ JsonObject = Annotated[
     dict[str, Any], NoDecode, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
 ]
 OptionalPath = Annotated[Path | None, BeforeValidator(lambda v: v or None)]
+OWNER_VARIABLE = "KVRELAY_OWNER_PID"  # `kvrelay serve` ends once that process is no longer its parent.
 # A comma would split it in metrics and variables.
 ADAPTER_NAME = re.compile(r"[\w./:@+-]{1,200}", re.ASCII)
 ADAPTER_NAME_FORM = "a name has up to 200 letters, digits and . _ / : @ + -"
@@ -147,6 +148,14 @@ class RouterSettings(ClusterSettings):
     lora_root: OptionalPath = Field(
         None, description="Lets admins load adapters at run time, from this folder or from the hub."
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = Field(
+        "raw_logprobs",
+        description="What replies give: processed is after penalties, temperature and filters.",
+    )
+    weight_update_root: OptionalPath = Field(
+        None, description="Lets admins replace the weights at run time, by checkpoints in this folder."
+    )
+    enable_sleep_mode: bool = Field(False, description="Lets admins have the workers free their devices.")
     enable_prefix_caching: bool = Field(True, description="Whether requests reuse the KV of earlier prompts.")
     allowed_origins: Several = Field(
         [], description="Sites whose web pages may call the HTTP API (CORS), or *."

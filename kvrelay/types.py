@@ -31,7 +31,7 @@ class Chat:
 Prompt = str | Sequence[int] | Sequence[Message] | Chat
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(unsafe_hash=True, kw_only=True, slots=True)  # Scripts for vLLM change its fields.
 class SamplingParams:
     """How to generate. The same prompt, parameters and seed always give the same tokens."""
 
@@ -57,6 +57,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # As `logprobs`, for the prompt's tokens.
     echo: bool = False
     return_prompt_text: bool = False
+    return_token_ids: bool = False  # Of the prompt. A completion always has its own.
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
     allowed_token_ids: Sequence[int] | None = None
@@ -137,6 +138,9 @@ class Completion:
     stop_reason: str | int | None = None  # The request's stop string or stop token, if one ended it.
 
     prompt_text: str = ""  # In the first part, with `return_prompt_text`.
+    prompt_token_ids: list[int] = field(default_factory=list)  # In that of a prompt's first completion.
+    # In the last part: the ids of the weights, the numerics and any adapter, joined by hyphens.
+    system_fingerprint: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ WITHOUT_EFFECT = {
     # vLLM's kernels and compiler.
     **_each(
         """enforce-eager disable-cascade-attn enable-flashinfer-autotune disable-custom-all-reduce
-        calculate-kv-scales enable-cumem-allocator enable-sleep-mode""",
+        calculate-kv-scales enable-cumem-allocator""",
         "none",
     ),
     **_each(
@@ -157,7 +157,6 @@ REFUSED = {
         "none",
         _PER_REQUEST,
     ),
-    **_each("logprobs-mode", "one", "log-probabilities are always the model's own", "raw_logprobs"),
     **_each("disable-sliding-window", "none", "the model's window is always applied; see --max-model-len"),
     **_each("quantization-config", "one", "weights are rounded only as --quantization says"),
     **_each("kv-cache-dtype-skip-layers", "several", "--kv-cache-dtype applies to every layer"),

@@ -70,6 +70,10 @@ class Reports:
         listener.takes_hot_prefixes = pace.takes_hot_prefixes
 
     @property
+    def has_routers(self) -> bool:
+        return bool(self._listeners)
+
+    @property
     def taker_of_hot_prefixes(self) -> Hashable | None:
         return next((one.router for one in self._listeners.values() if one.takes_hot_prefixes), None)
 

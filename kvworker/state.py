@@ -108,6 +108,17 @@ class WorkerState:
     def is_drained(self) -> bool:
         return self.draining and not self._router_of and self.tiers.is_flushed
 
+    @property
+    def is_idle(self) -> bool:
+        lora = self.scheduler.lora
+        return not (self._router_of or self.scheduler.is_stepping or (lora and lora.is_loading))
+
+    def forget_kv(self, kv_id: str) -> None:
+        """It must be idle. Later KV has that id."""
+        self.kv_id = self.receiver.kv_id = self.loader.kv_id = kv_id
+        self.tiers.forget_cache()
+        self.scheduler.cache.recent.clear()
+
     def holds(self, key: str) -> bool:
         return key in self._router_of
 
@@ -172,12 +183,11 @@ class WorkerState:
         if self.is_drained:
             self.reports.owe_news_to_all()
 
-    def finish_adapter_load(self, adapter: Adapter, fault: str = "") -> None:
-        """After a fault, the routers try its sequences on other workers."""
-        assert self.scheduler.lora
-        self.scheduler.lora.finish_load(adapter, has_failed=bool(fault))
-        for key in [one.key for one in self.scheduler.sequences if fault and one.adapter == adapter]:
-            self._report(pb.Event(key=key, dropped=pb.Event.Dropped(adapter_fault=fault)))
+    def drop_users_of(self, adapter: Adapter, fault: str) -> None:
+        """Their routers try other workers. Those that have it in a slot go on."""
+        for sequence in self.scheduler.sequences:
+            if sequence.adapter == adapter and sequence.lacks_adapter and sequence.status is not PAUSED:
+                self._report(pb.Event(key=sequence.key, dropped=pb.Event.Dropped(adapter_fault=fault)))
 
     def take_pulls(self) -> list[Pull]:
         """Those that no command gave at once."""

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import cast
 
 from decode_worker.incoming import IncomingSequences
 from decode_worker.receiving import receive_kv
 from kvengine.cache.tiers import Place
+from kvengine.sequence import Sequence as Offered
 from kvrelay.tasks import all_or_none
 from kvtransfer.pieces import Peers
 from kvtransfer.shard import KvShard
@@ -31,10 +32,12 @@ class Transfers:
         changes: Changes,
         peers: Peers,
         followers: Sequence[RankLink],
+        prepare: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
+        """`prepare` takes a sequence's key before its KV is pulled, and may drop the sequence."""
+        self._prepare = prepare
         self._state, self._changes, self._followers = state, changes, followers
         self._receive_kv = partial(receive_kv, shards, peers)
-        self._on_offer = partial(on_offer, state.scheduler, state.kv_id)
         peers.offer(partial(send_kv, shards, cached, self))
         self._pulls: dict[asyncio.Task[None], Pull] = {}
         self._fetching: dict[str, Pull] = {}  # Those whose blocks other ranks may be writing.
@@ -72,6 +75,9 @@ class Transfers:
         self._on_offer(want)
         self._state.kv_bytes_sent += size
 
+    def _on_offer(self, want: Want) -> Offered:
+        return on_offer(self._state.scheduler, self._state.kv_id, want)
+
     def _receiver_of(self, pull: Pull) -> IncomingSequences | LoadingSequences:
         return self._state.loader if pull.want.hashes else self._state.receiver
 
@@ -81,6 +87,8 @@ class Transfers:
     async def _receive(self, first: Pull) -> None:
         key, pull, receiver = first.key, cast(Pull | None, first), self._receiver_of(first)
         try:
+            if self._prepare:
+                await self._prepare(key)
             while pull and self._is_wanted(pull):
                 await self._fetch(pull)
                 pull = receiver.pull_ended(key)

@@ -14,7 +14,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,7 +27,6 @@ from kvengine.runners.drafter import Drafter
 from kvengine.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from kvengine.speculative.speculator import Speculator
 from kvrelay.blocks import DISK, HOST
-from kvrelay.errors import StartupError
 from kvrelay.gossip import Gossip, Neighbour
 from kvrelay.network import PROTOCOL_VERSION
 from kvrelay.tasks import until_one_ends
@@ -44,6 +42,7 @@ from kvworker.meter import Meter
 from kvworker.preparer import Preparer
 from kvworker.reporter import Reporter
 from kvworker.request_log import RequestLog
+from kvworker.service import AdminService
 from kvworker.state import WorkerState
 from kvworker.tensor_parallel.plan_packing import PlanPacker
 from kvworker.tensor_parallel.rank_link import RankLink
@@ -51,25 +50,18 @@ from kvworker.tiers.copies import Copies
 from kvworker.tiers.start import start_tiers
 from kvworker.tiers.store import TierStore
 from kvworker.transfers import Transfers
+from kvworker.weights.rank import RankWeights
+from kvworker.weights.updater import Updater
 
 log = logging.getLogger(__name__)
 
 _DISK_RETRY_SECONDS = 60
-_LONGEST_REFUSAL = 800  # Characters. It travels in a header.
 
 
 def _proposer_for(drafter: Drafter | None) -> Proposer:
     if not drafter:
         return NgramProposer()
     return MtpProposer() if drafter.is_mtp_head else DraftModelProposer()
-
-
-@asynccontextmanager
-async def _refusing(context: Any) -> AsyncIterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_LONGEST_REFUSAL])
 
 
 class Worker(stubs.WorkerServiceServicer):
@@ -107,10 +99,11 @@ class Worker(stubs.WorkerServiceServicer):
             pid=os.getpid(),
             device=str(engine.hardware.device.torch),
             protocol_version=PROTOCOL_VERSION,
-            sampling_revision=pb.SAMPLING_REVISION_TOKEN_LISTS,
+            sampling_revision=pb.SAMPLING_REVISION_LOGPROBS_MODE,
             weights_id=engine.weights_id,
             kv_id=engine.kv_id,
             kv_traits=engine.kv_traits,
+            first_checkpoint=engine.kv_traits["weights"],
             numerics_id=engine.numerics_id,
             tokenizer_id=engine.tokenizer_id,
             vocab_size=engine.vocab_size,
@@ -131,19 +124,26 @@ class Worker(stubs.WorkerServiceServicer):
         )
         self._reporter = Reporter(self.state.reports, self._load)
         self._changes, self._transport = Changes(self._reporter.note_change), transport
-        self._transfers = Transfers(
-            shards_of(engine), self._store, self.state, self._changes, transport, followers
-        )
-        self._copies = Copies(self._store, self.state, self._follow_up, followers)
-        self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
         self._adapters = (
             AdapterLoader(engine, self.state, self._changes, followers) if limits.lora_slots else None
         )
-        self._gossip = Gossip()
+        prepare = self._adapters.prepare if self._adapters else None
+        self._transfers = Transfers(
+            shards_of(engine), self._store, self.state, self._changes, transport, followers, prepare
+        )
+        self._copies = Copies(self._store, self.state, self._follow_up, followers)
+        self._preparer = Preparer(engine.vocabulary, engine.vocab_size, self.state, self._changes)
+        self._gossip, weights = Gossip(), RankWeights(engine, self._launcher)
+        self._updater = Updater(
+            engine, weights, followers, self.info, self.state, self._gossip, self._changes, self._forget_kv
+        )
         token_bytes = [one.token_bytes * engine.rank.tp_size for one in geometries]
         self._meter = Meter(engine.step_weight_bytes, token_bytes, limits.window, time.monotonic())
         self._tracing, self._cores = tracing, engine.cores
         stubs.add_WorkerServiceServicer_to_server(self, server)
+        stubs.add_AdminServiceServicer_to_server(
+            AdminService(self.info, self._adapters, self._updater), server
+        )
 
     def drain(self) -> None:
         self.state.drain()
@@ -152,7 +152,9 @@ class Worker(stubs.WorkerServiceServicer):
     async def run(self, drain_seconds: float, on_progress: Callable[[], None]) -> None:
         """Returns once it has drained. `on_progress` is called each second, except while a step is stuck."""
         with self._tiers_in_use:
-            await until_one_ends(self._run_steps(), self._tick(on_progress), self._drained(drain_seconds))
+            await until_one_ends(
+                self._run_steps(), self._updater.run(), self._tick(on_progress), self._drained(drain_seconds)
+            )
 
     async def began_to_drain(self) -> None:
         while not self.state.draining:
@@ -229,6 +231,9 @@ class Worker(stubs.WorkerServiceServicer):
                 self.state.time_step(oldest, seconds, self._cores.boost, sampled.drafting)
 
     async def Attach(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:  # type: ignore[override]
+        await self._updater.link(partial(self._converse, requests, context))
+
+    async def _converse(self, requests: AsyncIterator[pb.AttachRequest], context: Any) -> None:
         router = RequestLog(self.info.id, self._tracing)
         self._reporter.attach(router, self.info, self._gossip.greeting())
         neighbour = Neighbour(lambda message: self.state.reports.outbox(router).gossip.append(message))
@@ -236,23 +241,21 @@ class Worker(stubs.WorkerServiceServicer):
             await until_one_ends(self._obey(router, neighbour, requests), self._report(router, context))
         finally:
             self._gossip.leave(neighbour)
+            self._updater.let_go_at.pop(router, None)
             router.close()
             self.state.forget_router(router)
             self._reporter.detach(router)
             self._after_commands()
-
-    async def CheckAdapter(self, request: pb.CheckAdapterRequest, context: Any) -> pb.CheckAdapterResponse:
-        async with _refusing(context):
-            if not self._adapters:
-                raise StartupError(f"{self.info.id} was started without --enable-lora")
-            return pb.CheckAdapterResponse(adapter=await self._adapters.check(request))
 
     async def _obey(
         self, router: RequestLog, neighbour: Neighbour, requests: AsyncIterator[pb.AttachRequest]
     ) -> None:
         async for request in requests:
             for message in request.gossip:
+                self._updater.let_go_at.setdefault(router, 0)
                 self._gossip.hear(neighbour, message)
+            if request.lets_go_at:
+                self._updater.let_go_at[router] = request.lets_go_at
             if request.HasField("pace"):
                 self.state.reports.set_pace(router, request.pace)
             for command in request.commands:
@@ -263,11 +266,15 @@ class Worker(stubs.WorkerServiceServicer):
                     self._erase_disk()
             self._after_commands()
 
+    def _forget_kv(self, kv_id: str) -> None:
+        self.state.forget_kv(kv_id)
+        self._erase_disk()
+
     def _erase_disk(self) -> None:
         self._copies.start_new()  # Or they would be written after it.
-        self._store.erase_disk()
+        self._store.erase_disk(self.state.kv_id)
         for link in self._followers:
-            link.tell("erase_disk")
+            link.tell("erase_disk", self.state.kv_id)
 
     def _after_commands(self) -> None:
         self._preparer.catch_up()

@@ -34,7 +34,7 @@ class LoadingSequences:
     ) -> None:
         self.incoming: dict[str, IncomingTransfer] = {}
         self.bytes_received = 0
-        self._scheduler, self._geometries, self._kv_id, self._report = scheduler, geometries, kv_id, report
+        self._scheduler, self._geometries, self.kv_id, self._report = scheduler, geometries, kv_id, report
         self._peers: dict[str, _Peer] = {}
 
     def expect(self, sequence: Sequence, prefix: pb.PeerPrefix, *, is_prefetch: bool = False) -> None:
@@ -58,7 +58,7 @@ class LoadingSequences:
             self.incoming[sequence.key] = IncomingTransfer(self._geometries[group], tokens)
             peer.tokens += len(tokens) * (not group)
             seconds = _PATIENCE_SECONDS + self._scheduler.step_times.cost.chunk(0, tokens.stop)
-            want = Want("", self._kv_id, tokens, None, group, tuple(hashes))
+            want = Want("", self.kv_id, tokens, None, group, tuple(hashes))
             return Pull(sequence.key, peer.addresses, want, seconds)
         else:
             self._end(sequence, has_failed=load.has_failed)

@@ -26,14 +26,17 @@ from kvrelay.v1 import worker_pb2 as pb
 from router.connections import WorkerConnections
 from router.dispatch.workers import WorkerView
 from router.limits.access import Caller
+from router.limits.validation import check_path
 
 log = logging.getLogger(__name__)
 
-_KEY = "adapter "  # Then its name.
+# Then its name: one that an admin has loaded or unloaded. Then NAME=PATH: what was last found there.
+_KEY, _LISTED = "adapter ", "listed "
+_READING_SECONDS = 600
 # For so long, a broken stream can be resumed on a version that has been replaced or unloaded.
 _RESUMING_SECONDS = 600
-_LONGEST_PATH, _WORKERS_TO_ASK = 4096, 3
-_NO_WORKER = "no worker with --enable-lora is ready"
+_WORKERS_TO_ASK = 3
+_NO_WORKER = "no worker with --enable-lora can be reached"
 
 
 class Adapters:
@@ -88,8 +91,7 @@ class Adapters:
             raise InvalidRequestError(f"lora_name: {ADAPTER_NAME_FORM}")
         if name in self._model_names:
             raise InvalidRequestError(f"lora_name: {name} is the model's own name")
-        if not 0 < len(path) <= _LONGEST_PATH:
-            raise InvalidRequestError(f"lora_path: must have from 1 to {_LONGEST_PATH} characters")
+        check_path("lora_path", path)
         self._check_free(name, replaces)
         request = pb.CheckAdapterRequest(path=path, root=str(self._root))
         try:
@@ -120,29 +122,35 @@ class Adapters:
             )
 
     def _note(self, fact: pb.Fact) -> None:
-        if not fact.key.startswith(_KEY):
+        name, _, path = fact.key.partition(" ")[2].partition("=")
+        is_listed = fact.key.startswith(_LISTED) and self._is_listed(name) and self._listed[name] == path
+        if not (is_listed or fact.key.startswith(_KEY)):
             return
-        name = fact.key.removeprefix(_KEY)
-        if old := self._served.pop(name, None):
+        if old := self._served.get(name):
             self._former.pop((name, old.id), None)
             self._former[name, old.id] = old, time.monotonic() + _RESUMING_SECONDS
         if fact.HasField("adapter"):
             self._served[name] = fact.adapter
             self._former.pop((name, fact.adapter.id), None)
+        else:
+            self._served.pop(name, None)
+
+    def _is_listed(self, name: str) -> bool:
+        """And no admin has changed it."""
+        return name in self._listed and _KEY + name not in self._connections.gossip.facts
 
     def _addresses(self) -> list[str]:
         return [one.address for one in self._workers if one.info.max_loras and not one.is_draining]
 
     async def _ask(self, address: str, request: pb.CheckAdapterRequest) -> pb.Adapter | None:
-        answer = await self._connections.ask(address, "CheckAdapter", request)
+        answer = await self._connections.ask(address, "CheckAdapter", request, _READING_SECONDS)
         return answer.adapter if answer else None
 
     async def _check_all_listed(self) -> None:
-        """At the start, so that routers that start together settle on the same versions."""
-        for name in self._listed:
-            if name in self._served and not self._served[name]:
-                with suppress(KvrelayError):
-                    await self._check_listed(name)
+        """If the files have changed since other routers started, this brings them to the new version too."""
+        for name in filter(self._is_listed, self._listed):
+            with suppress(KvrelayError):
+                await self._check_listed(name)
 
     async def _check_listed(self, name: str) -> pb.Adapter:
         if name not in self._checks:
@@ -156,8 +164,10 @@ class Adapters:
         for address in random.sample(addresses, min(len(addresses), _WORKERS_TO_ASK)):
             try:
                 if adapter := await self._ask(address, request):
-                    if name in self._served and not self._served[name]:  # Unless an admin came first.
-                        self._served[name] = adapter
+                    if self._is_listed(name) and adapter != self._served[name]:
+                        await self._connections.publish(
+                            pb.Fact(key=f"{_LISTED}{name}={request.path}", adapter=adapter)
+                        )
                     return adapter
             except StartupError as error:
                 fault = AbortedError(f"the adapter {name} cannot be loaded: {error}")

@@ -19,6 +19,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from router.dialer import DRAIN, RESET, Dialer
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.membership import Membership
+from router.dispatch.outdated import OutdatedWorkers
 from router.dispatch.workers import WorkerView
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class WorkerConnections:
         self.membership_changed = asyncio.Event()
         self.others_by_role, self.gossip = Counter[str](), Gossip()
         self._dispatcher, self._dialer, self._membership = dispatcher, Dialer(network), membership
-        self.ask = self._dialer.ask
+        self.ask, self._outdated = self._dialer.ask, OutdatedWorkers(dispatcher, self.gossip.facts)
+        self.gossip.on_change.append(self._review_workers)
         self._listed: set[str] = set()
         self._others: dict[str, str] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -87,6 +89,11 @@ class WorkerConnections:
         """Of the links that work."""
         return [worker.address for worker in self._links]
 
+    @property
+    def every_address(self) -> list[str]:
+        """Also of the workers that are left to other routers, or have no link just now."""
+        return [*{*self.addresses, *self._listed, *self._others}]
+
     def close(self) -> None:
         self._listed, self._others = set(), {}
         while self._tasks:
@@ -96,6 +103,8 @@ class WorkerConnections:
 
     def flush(self) -> None:
         """Call after anything that may have made the dispatcher give commands."""
+        if self._outdated.kept:
+            self._outdated.let_go()
         for worker in self._dispatcher.take_addressees():
             self._links[worker].has_mail.set()
 
@@ -132,6 +141,12 @@ class WorkerConnections:
             self._resets.add(task := asyncio.create_task(self._dialer.reset_prefix_caches(unlinked)))
             task.add_done_callback(self._resets.discard)
 
+    def _review_workers(self, fact: pb.Fact) -> None:
+        for worker in (
+            [*self._dispatcher.workers] if fact.WhichOneof("value") in ("checkpoint", "is_asleep") else ()
+        ):
+            self._dispatcher.set_outdated(worker, self._outdated.review(worker))
+
     def _follow_lists(self, link: _Link) -> None:
         worker = link.worker
         is_known = worker.address in self._listed or worker.address in self._others
@@ -160,6 +175,8 @@ class WorkerConnections:
                         await self._converse(
                             worker := WorkerView(address, hello.info, hello.load), hello, call
                         )
+                        if worker.is_outdated and not worker.is_draining:
+                            continue  # It has ended the link to change, and greets again when it has.
             except grpc.aio.AioRpcError as error:
                 # A worker that has drained stays listed for a moment. A refusal is from its successor.
                 has_drained = worker and worker.load.draining and not worker.sequences
@@ -186,6 +203,7 @@ class WorkerConnections:
         neighbour = Neighbour(lambda message: dispatcher.outbox(worker).gossip.append(message))
         for greeting in hello.gossip:  # A worker of the first release has none.
             self.gossip.meet(neighbour, greeting)
+        worker.is_outdated = self._outdated.review(worker)
         dispatcher.add_worker(worker)
         log.info("%s has joined, at %s", worker.id, worker.address)
         try:
@@ -206,6 +224,7 @@ class WorkerConnections:
             sender.cancel()
             self.gossip.leave(neighbour)
             del self._links[worker]
+            self._outdated.kept.pop(worker, None)
             link.is_gone.set()
             dispatcher.remove_worker(worker)
             self.membership_changed.set()
@@ -217,7 +236,7 @@ class WorkerConnections:
             while not link.is_closing:
                 await link.has_mail.wait()
                 link.has_mail.clear()
-                while worker.outbox.commands or worker.outbox.HasField("pace") or worker.outbox.gossip:
+                while worker.outbox.ListFields():
                     await call.write(worker.take_outbox())
                 link.is_closing = worker.is_retired and not (
                     link.is_awaited or self._dispatcher.is_using(worker)

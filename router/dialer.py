@@ -11,7 +11,7 @@ import grpc
 from kvrelay.errors import StartupError
 from kvrelay.network import Network
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay.v1.worker_pb2_grpc import AdminServiceStub, WorkerServiceStub
 from router.dispatch.workers import WorkerView
 
 log = logging.getLogger(__name__)
@@ -39,18 +39,19 @@ class Dialer:
                 await asyncio.wait([greeting], timeout=_TURN_SECONDS)
             yield call, await greeting or None
 
-    async def ask(self, address: str, method: str, request: object) -> Any:
-        """Raises `StartupError` if the worker refuses, and gives None if it cannot be reached."""
+    async def ask(self, address: str, method: str, request: object, seconds: float | None = None) -> Any:
+        """Gives None if the worker is gone. If it refuses, or fails otherwise, this raises `StartupError`."""
         async with self._network.channel(address) as channel:
             try:
-                return await getattr(WorkerServiceStub(channel), method)(
-                    request, metadata=self._network.metadata
-                )
+                call = getattr(AdminServiceStub(channel), method)
+                return await call(request, metadata=self._network.metadata, timeout=seconds)
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                    raise StartupError(error.details()) from None
-                log.warning("no answer from the worker at %s: %s", address, error.details())
-                return None
+                if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    return None
+                is_refusal = error.code() == grpc.StatusCode.INVALID_ARGUMENT
+                raise StartupError(
+                    f"the worker at {address} failed: " * (not is_refusal) + str(error.details())
+                ) from None
 
     async def drain(self, addresses: Collection[str], worker_id: str) -> WorkerView | None:
         """Whichever of them has that id. Returns the last that was heard of it."""

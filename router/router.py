@@ -43,6 +43,7 @@ from router.telemetry.cluster_metrics import ClusterCollector
 from router.telemetry.metrics import Metrics
 from router.telemetry.totals import Totals
 from router.text.model_text import ModelText
+from router.weights import WeightControl
 
 # However short, a completion takes as long to set up as so many bytes take to read.
 _BYTES_PER_PROMPT = 512
@@ -74,6 +75,8 @@ class Router:
         self._pacer = Pacer()
         self.connections = WorkerConnections(dispatcher, Network(settings), membership, self._pacer.note_lag)
         self.adapters = Adapters(settings, self.model_names, self.connections, dispatcher.workers)
+        self.weights = WeightControl(settings, self.connections, dispatcher.workers)
+        self._logprobs_mode = settings.logprobs_mode.replace("raw_logprobs", "")
         self.totals = Totals(numbers, dispatcher, self._own_demand)
         of_cluster = ClusterCollector(self.model_name, dispatcher, self.totals, self.adapters.names_of)
         self.metrics = Metrics(self.model_name, numbers, of_cluster)
@@ -257,6 +260,7 @@ class Router:
             failovers=counts["failovers"],
             tpot_target_ms=self._targets.per_token_seconds * 1e3,
             migrations=counts["migrations"],
+            is_sleeping=self.weights.is_sleeping,
             workers=[worker.status() for worker in workers],
         )
 
@@ -268,6 +272,8 @@ class Router:
         traceparent: str,
         cuts_max_tokens: bool,
     ) -> tuple[Reply, list[Job]]:
+        if self.weights.is_sleeping and not getattr(request, "resume", None):
+            raise UnavailableError("the cluster is asleep; an admin wakes it by POST /wake_up")
         adapter = await self._adapter_for(request, caller)
         model, block_sizes = self.model_info(), self._dispatcher.workers.block_sizes
         salt = request.cache_salt if self._caches_prefixes else uuid.uuid4().hex
@@ -280,6 +286,8 @@ class Router:
             batch=request.priority > 0,
             targets=self._targets if self._dispatcher.placement == "adaptive" else None,
         )
+        if request.sampling.HasField("logprobs") or request.sampling.HasField("prompt_logprobs"):
+            shared.sampling.logprobs_mode = self._logprobs_mode
 
         def read() -> tuple[Reply, list[Job]]:
             prompts, n = processor.read_request(

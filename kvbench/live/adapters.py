@@ -11,7 +11,6 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -43,19 +42,13 @@ def write_adapters(model: Path, root: Path, count: int, rank: int) -> dict[str, 
     return folders
 
 
-def _mib(served: Served) -> int:
-    return (
-        int(sum(one.memory_info().rss for one in psutil.Process(served.pid).children(recursive=True))) >> 20
-    )
-
-
 def _use_each(served: Served, names: list[str]) -> None:
     """A prompt shorter than a block leaves nothing in the KV cache."""
     with Client(served.address) as client:
         for count, name in enumerate(names, 1):
             client.generate([1000], SamplingParams(max_tokens=1), model=name)
             if count in (len(names) // 10, len(names) // 2, len(names)):
-                print(f"after {count} adapters, the cluster has {_mib(served)} MiB", flush=True)
+                print(f"after {count} adapters, the cluster has {served.mib} MiB", flush=True)
 
 
 def main() -> None:
@@ -78,7 +71,7 @@ def main() -> None:
         )
         rates = defaultdict[str, list[float]](list)
         with serving(model, *flags) as plain, serving(model, *flags, "--config", str(config)) as with_lora:
-            print(f"without LoRA, the cluster has {_mib(plain)} MiB", flush=True)
+            print(f"without LoRA, the cluster has {plain.mib} MiB", flush=True)
             _use_each(with_lora, [*folders])
             turns = [
                 ("without LoRA", plain, []),

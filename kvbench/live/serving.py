@@ -8,12 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from kvrelay.errors import StartupError
 
 
 class Served(NamedTuple):
     address: str
     pid: int
+
+    @property
+    def mib(self) -> int:
+        """The resident memory of its router and workers."""
+        return (
+            int(sum(one.memory_info().rss for one in psutil.Process(self.pid).children(recursive=True))) >> 20
+        )
 
 
 @contextmanager

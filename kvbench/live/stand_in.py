@@ -15,7 +15,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import grpc
 import uvloop
 
 from kvrelay.config import load_settings
@@ -105,11 +104,6 @@ class StandIn(stubs.WorkerServiceServicer):
                     del place[key]
             self._reporter.detach(router)
             self._go_on()
-
-    async def _refuse(self, request: object, context: Any) -> Any:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stand-in has no weights")
-
-    CheckAdapter = _refuse
 
     def _is_drained(self) -> bool:
         return self.is_draining and not (self._waiting or self._running or self._held)

@@ -21,6 +21,7 @@ class Launch(BaseModel):
     answers: bool = False  # Whether a router answers each list of workers with its links and the demand.
     shared: Shared | None = None  # Set for one of a router's API processes, which `index` then numbers.
     # The rest is for each rank of a worker.
+    checks_adapters: bool = False  # Only as a cluster starts. Later, a bad one must not keep a worker out.
     memory_bytes: int = 0
     cores: int = 1
     board_descriptor: int | None = None  # Set if all the ranks share those cores.

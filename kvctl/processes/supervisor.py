@@ -6,11 +6,12 @@ import os
 import secrets
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 from kvctl.processes.children import Backoff, Child
 from kvctl.processes.default_workers import api_server_count, with_default_workers
@@ -23,17 +24,20 @@ from kvrelay.logs import configure_logs
 from kvrelay.network import Network
 from kvrelay.resources import free_memory_bytes, usable_cores
 from kvrelay.rpc import listening_socket
-from kvrelay.settings import POOLS, Settings
+from kvrelay.settings import OWNER_VARIABLE, POOLS, Settings
 from kvrelay.tasks import until_one_ends
 
 log = logging.getLogger(__name__)
 
 _API_PROCESS_BYTES = 300 << 20
+_OWNER_SECONDS = 0.2
 
 
 def serve(settings: Settings) -> None:
     """Returns on Ctrl-C, or once SIGTERM has drained it. Raises if it cannot start, or the router dies."""
     configure_logs("serve", settings)
+    if owner := os.environ.get(OWNER_VARIABLE):
+        threading.Thread(target=_end_with, args=[int(owner)], name="owner", daemon=True).start()
     # Find a taken port now, not after a long download.
     with listening_socket(settings.host, settings.port, "--port or --host"):
         listening_socket(settings.host, settings.grpc_port, "--grpc-port or --host").close()
@@ -67,6 +71,13 @@ def serve(settings: Settings) -> None:
             ranks=ranks,
         )
         asyncio.run(_Cluster(launch, roles).run())
+
+
+def _end_with(owner: int) -> NoReturn:
+    """A pipe would not do, since the owner's forks would keep it open. The children end with this."""
+    while os.getppid() == owner:
+        time.sleep(_OWNER_SECONDS)
+    os._exit(1)
 
 
 class _Cluster:
@@ -180,7 +191,9 @@ class _Cluster:
         self._router.tell_workers(list(self._addresses.values()))
 
     async def _spawn(self, kind: str, index: int) -> Child:
-        launch = self._launch.model_copy(update={"index": self._first_ranks[index]})
+        launch = self._launch.model_copy(
+            update={"index": self._first_ranks[index], "checks_adapters": not self._router}
+        )
         self._children.add(child := await Child.spawn(kind, launch))
         return child
 

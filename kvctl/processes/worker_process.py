@@ -42,7 +42,8 @@ def run_worker(role: str, launch: Launch, announce: Announce) -> None:
     settings, rank = launch.settings, Rank(0, launch.settings.tp_size_of(role))
     hardware = choose_hardware(settings, share_of(launch, rank))
     spec = checked_spec(launch.folder, hardware, rank.tp_size, settings.hf_overrides)
-    check_listed(settings.for_pool(role), launch.folder, spec)
+    if launch.checks_adapters:
+        check_listed(settings.for_pool(role), launch.folder, spec)
     if settings.kv_transport == "nccl":
         _require_nccl(hardware, settings)
     if settings.kv_transport == "nixl":

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Generic, Protocol
 
 from kvengine.distributed.group import Group
+from kvengine.models.holdings import Holder, Holdings
 from kvengine.models.layers.attention import AttentionLayer
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.embedding import TokenMatrix
@@ -57,7 +58,9 @@ class Layer(Generic[Array]):
         if spec.norms_outputs:
             self._output_norms = self._mlp_norm, build.norm("post_feedforward_layernorm")
             self._mlp_norm = build.norm("pre_feedforward_layernorm")
-        self.scale = float(build.floats("layer_scalar")) if spec.scales_layers else 1.0
+        self.scale = (
+            build.holder.hold(float, build.floats("layer_scalar").item()) if spec.scales_layers else 1.0
+        )
 
     def mix(self, residual: Array, update: Array | None, caches: Sequence[KvStore]) -> Array:
         """Adds `update` to `residual` first."""
@@ -105,9 +108,14 @@ class Decoder(Generic[Array]):
         ops: Backend[Array],
         group: Group,
         lora: Lora[Array] | None = None,
+        holder: Holder | None = None,
     ) -> None:
         self._ops: Backend[Array] = ops
-        self.spec, self.group, build = spec, group, Builder(spec, weights, ops, group, lora)
+        self.spec, self.group, build = (
+            spec,
+            group,
+            Builder(spec, weights, ops, group, holder or Holdings(), lora),
+        )
         self.lora: Lora[Array] | None = lora
         embedding = TokenMatrix(build, EMBEDDING)
         head = embedding if spec.tied_embeddings else TokenMatrix(build, HEAD)

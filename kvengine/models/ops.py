@@ -238,6 +238,14 @@ class Backend(Protocol[Array]):
         """The bytes and FLOP per second that a GPU was measured at."""
         return None
 
+    def sleep(self) -> None:
+        """Frees the KV pools, and moves weights from a GPU to the host. Nothing may run until `wake`."""
+        return
+
+    def wake(self) -> None:
+        """Everything is then at another address. If there is no room, it sleeps on and raises."""
+        return
+
     def numerics(self) -> list[object]:
         """What decides a result's bits, beside the back end's name and the device. Ask after a step."""
         return []

@@ -107,6 +107,12 @@ class Device:
     def synchronize(self) -> None:
         self._api.synchronize(self.torch)
 
+    def give_back_memory(self) -> None:
+        """To other programs. Drop every captured graph first."""
+        vars(self).pop("_graph_pool", None)  # torch cannot reuse one whose graphs have all been dropped.
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
     def free_and_total_bytes(self) -> tuple[int, int]:
         return torch.cuda.mem_get_info(self.torch)
 

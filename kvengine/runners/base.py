@@ -76,6 +76,11 @@ class Runner(ABC, Generic[Array]):
     def launch(self, plan: Plan) -> Pending:
         return self.sample(plan, self.forward(plan))
 
+    def before_sleep(self) -> None:
+        """Drops whatever has the addresses of weights or KV."""
+
+    def after_waking(self) -> None: ...
+
     def warm_up(self) -> None:
         """Runs every kernel once, so that no request waits for the compiler."""
         for token_ids in ([0], [0, 0]):

@@ -102,7 +102,7 @@ class DeviceRunner(Runner[Tensor]):
         with self._device.current():
             draws, scoring = self._stage_draws(plan), Scoring(plan, logits, self._device)
             edits = Edits(plan, self._device, self._last_tokens, self._draft_ids)
-            self._draw(logits, draws, edits)
+            self._draw(logits, draws, edits, scoring)
             scoring.take_drawn(self._sampled[: len(draws)])
             tokens = cache(
                 self._unread.end_step(plan, edits.checked_drafts, partial(self._accept_drafts, plan))
@@ -146,6 +146,12 @@ class DeviceRunner(Runner[Tensor]):
                     partial(self._compute_bucket, self._inputs.upload(one, bucket, self._paddings))
                 )
 
+    def before_sleep(self) -> None:
+        self._graphs = {}
+
+    def after_waking(self) -> None:
+        self.warm_up()
+
     def graph_sizes(self) -> list[tuple[int, ...]]:
         return [
             (
@@ -182,20 +188,26 @@ class DeviceRunner(Runner[Tensor]):
         unmoved = runs((counts + spare).cumsum() - counts - spare, counts)
         return staged[upload(self._device, unmoved) + self._unread.shifts(plan, counts)]
 
-    def _draw(self, logits: Tensor, draws: Tensor, edits: Edits) -> None:
+    def _draw(self, logits: Tensor, draws: Tensor, edits: Edits, scoring: Scoring) -> None:
         """Edited rows get a launch of their own, so that no row's result depends on its neighbours."""
         backend, device = self._backend, self._device
         if edits.masked_rows:
             masks = edits.masks.to(device.torch, non_blocking=True)
             backend.apply_masks(logits, upload(device, indices(edits.masked_rows)), masks)
+        drawing, every_row = logits[: len(draws)], range(len(draws))
         if not edits.by_row:
-            backend.sample(logits[: len(draws)], draws, self._sampled)
+            scoring.take_processed(every_row, drawing, backend.sample(drawing, draws, self._sampled))
             return
         rows = upload(device, list(edits.by_row))
         # Zeros make a draw greedy, which is the cheapest for results that are replaced.
-        backend.sample(logits[: len(draws)], draws.index_fill(0, rows, 0), self._sampled)
-        tokens = torch.empty_like(self._sampled[: len(rows)])
-        backend.sample(edited_rows(logits, edits.by_row, device), draws[rows], tokens)
+        scoring.take_processed(
+            every_row, drawing, backend.sample(drawing, draws.index_fill(0, rows, 0), self._sampled)
+        )
+        tokens, edited = (
+            torch.empty_like(self._sampled[: len(rows)]),
+            edited_rows(logits, edits.by_row, device),
+        )
+        scoring.take_processed(edits.by_row, edited, backend.sample(edited, draws[rows], tokens))
         self._sampled[rows] = tokens
 
     def _arrays(self, plan: Plan) -> list[Indices]:

@@ -30,7 +30,8 @@ class HostBackend(Backend[Array], Protocol[Array]):
 
     def indices(self, values: Indices) -> Array: ...
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]: ...
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> tuple[list[int], torch.Tensor]:
+        """Also gives the least logit that each row's filters kept."""
 
 
 class HostRunner(Runner[Array]):
@@ -81,7 +82,8 @@ class HostRunner(Runner[Array]):
             table[row].masked_fill_(torch.from_numpy(forbidden.view(np.bool_)), -torch.inf)
         if edits.by_row:
             table[list(edits.by_row)] = edited_rows(table, edits.by_row, CPU)
-        drawn = self._backend.sample(table[: len(draws)], draws)
+        drawn, cutoffs = self._backend.sample(table[: len(draws)], draws)
+        scoring.take_processed(range(len(draws)), table, cutoffs)
         counts = [len(chunk.standing(own)) for chunk, own in zip(plan, by_chunk(plan, drawn), strict=True)]
         for index, most in edits.checked_drafts.items():
             counts[index] = min(counts[index], 1 + most)

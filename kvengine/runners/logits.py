@@ -1,5 +1,7 @@
 """Work on logits around the draw, for the rows that ask for it. On a GPU none of it waits."""
 
+import math
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
@@ -7,10 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from kvengine.plan import Chunk, Plan, Score
+from kvengine.plan import Chunk, Plan, Score, ScoreOptions
 from kvengine.platform.device import Device
 from kvengine.sampling.logits_processor import Edit
 from kvrelay.types import MAX_TOP_LOGPROBS
+
+_NEVER = -9999.0  # For a token that cannot be drawn, as in OpenAI's API. JSON has no infinity.
 
 
 def upload(device: Device, values: ArrayLike) -> Tensor:
@@ -34,6 +38,8 @@ class Scoring:
     def __init__(self, plan: Plan, logits: Tensor, device: Device) -> None:
         """Make it before any processor changes the logits."""
         self._wanted: list[tuple[Chunk, list[int]]] = []  # With their rows.
+        # By the step's row: its place among the wanted ones, and its options.
+        self._processed: dict[int, tuple[int, ScoreOptions]] = {}
         if not [chunk for chunk in plan if chunk.logprobs is not None]:
             return
         targets = [token for chunk in plan for token in chunk.scored]
@@ -45,15 +51,39 @@ class Scoring:
                 self._wanted.append((chunk, own))
         if self._wanted:
             self._device, self._results = device, dict[str, Tensor]()
-            self._rows = upload(device, [row for _, own in self._wanted for row in own])
+            rows = [(row, chunk.score_options) for chunk, own in self._wanted for row in own]
+            self._rows = upload(device, [row for row, _ in rows])
+            self._processed = {
+                row: (place, own) for place, (row, own) in enumerate(rows) if own.is_processed and row < draws
+            }
+            self._as_logits = [place for place, (_, own) in enumerate(rows) if own.gives_logits]
             self._targets = upload(device, np.array(targets, np.int64))
-            self._logprobs = logits[self._rows].log_softmax(1, dtype=torch.float32)
+            self._logits = logits[self._rows].float() if self._processed else logits[self._rows]
+
+    def take_processed(self, rows: Iterable[int], logits: Tensor, cutoffs: Tensor) -> None:
+        """The sampler has drawn the step's `rows` from those logits, and kept none below its cutoff."""
+        if not (
+            self._processed
+            and (
+                own := [(at, *self._processed[row]) for at, row in enumerate(rows) if row in self._processed]
+            )
+        ):
+            return
+        sources, places = upload(self._device, [(at, place) for at, place, _ in own]).unbind(1)
+        options = np.array([(one.temperature, one.keeps_only_best) for *_, one in own], np.float32)
+        values, (temperatures, is_best) = logits[sources].float(), upload(self._device, options).chunk(2, 1)
+        least = torch.where(is_best > 0, values.amax(1, keepdim=True), cutoffs[sources, None])
+        self._logits[places] = values.masked_fill_(values < least, -torch.inf).div_(temperatures)
 
     def take_drawn(self, drawn: Tensor) -> None:
         if not self._wanted:
             return
-        logprobs, tokens = self._logprobs, torch.cat([drawn.long(), self._targets])[self._rows]
-        del self._logprobs  # It is large, and the next step is launched before this one is read.
+        logprobs = self._logits.log_softmax(1, dtype=torch.float32)
+        if self._as_logits:
+            places = upload(self._device, self._as_logits)
+            logprobs[places] = self._logits[places].float()
+        del self._logits  # It is large, and the next step is launched before this one is read.
+        tokens = torch.cat([drawn.long(), self._targets])[self._rows]
         # Always the same count, since the order of ties depends on it.
         top = logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1]))
         results = {"own": logprobs.gather(1, tokens[:, None]), "top_ids": top.indices, "top": top.values}
@@ -74,14 +104,17 @@ class Scoring:
         per_row = enumerate(zip(results["own"], results["top_ids"], results["top"], strict=True))
         scores: dict[str, list[Score]] = {chunk.key: [] for chunk, _ in self._wanted}
         for chunk, rows in self._wanted:
-            (named, for_prompt), in_prompt = chunk.score_options, len(chunk.scored)
+            (named, for_prompt, *_), in_prompt = chunk.score_options, len(chunk.scored)
             for place, (row, ([own], ids, values)) in enumerate(islice(per_row, len(rows))):
                 if for_prompt is not None and place < in_prompt:
                     rank = 1 + int(results["likelier"][row])
                     score = Score(own, ids[:for_prompt], values[:for_prompt], rank)
                 elif named and place >= in_prompt:
-                    score = Score(own, list(named), results["named"][row][: len(named)])
+                    score = Score(
+                        own, list(named), [max(one, _NEVER) for one in results["named"][row][: len(named)]]
+                    )
                 else:
-                    score = Score(own, ids[: chunk.logprobs], values[: chunk.logprobs])
+                    possible = [one for one in values[: chunk.logprobs] if one > -math.inf]
+                    score = Score(own, ids[: len(possible)], possible)
                 scores[chunk.key].append(score)
         return scores

@@ -24,6 +24,7 @@ class Sampling:
     bad_words: Sequence[tuple[int, ...]] = ()
     logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: int | None = None
+    logprobs_mode: str = ""  # Empty is raw_logprobs.
 
     @property
     def bans_tokens(self) -> bool:

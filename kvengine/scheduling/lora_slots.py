@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 from kvengine.plan import NO_SLOT
 from kvengine.sequence import Adapter, Sequence
 
+# In calls of `assign`, which are about steps: how long batch work waits for a slot, and then keeps it.
+_BATCH_WAIT, _BATCH_TURN = 256, 32
+
 
 @dataclass(eq=False)
 class _Slot:
     number: int
     adapter: Adapter | None = None
     is_loading: bool = False
+    loaded_at: int = 0
     users: list[Sequence] = field(default_factory=list)
 
 
@@ -26,10 +30,19 @@ class LoraSlots:
         self._loads: list[tuple[int, Adapter]] = []
         # It takes no new users, or busy adapters would keep a waiting one out for good.
         self._closing: _Slot | None = None
+        self._turn = self._batch_served_at = 0
 
     @property
     def adapters(self) -> Iterable[Adapter]:
         return self._by_adapter
+
+    @property
+    def ready(self) -> list[Adapter]:
+        return [adapter for adapter, slot in self._by_adapter.items() if not slot.is_loading]
+
+    @property
+    def is_loading(self) -> bool:
+        return any(one.is_loading for one in self._slots)
 
     def take_loads(self) -> list[tuple[int, Adapter]]:
         """Each is a slot and its new adapter. Call `finish_load` for it."""
@@ -44,25 +57,30 @@ class LoraSlots:
 
     def assign(self, oldest_first: Iterable[Sequence], coming: Iterable[Sequence]) -> None:
         """Gives slots to running sequences. Those that are `coming` only have idle ones filled for them."""
-        is_starved = False
-        for sequence in oldest_first:
-            if not (sequence.lacks_adapter and sequence.adapter):
-                continue
+        self._turn += 1
+        lacking = [one for one in oldest_first if one.lacks_adapter]
+        # Interactive ones go first, except while batch work has waited too long.
+        batch_first = self._turn - self._batch_served_at > _BATCH_WAIT
+        starved = list[Sequence]()
+        for sequence in sorted(lacking, key=lambda one: one.batch != batch_first):
+            assert sequence.adapter
             if not (slot := self._by_adapter.get(sequence.adapter) or self._load(sequence.adapter)):
-                self._closing = self._closing or min(self._slots, key=lambda one: len(one.users))
-                is_starved = True
-            elif sequence.lora_slot != NO_SLOT or not (is_starved and slot is self._closing):
-                if sequence.lora_slot == NO_SLOT:
-                    sequence.lora_slot = slot.number
-                    slot.users.append(sequence)
+                starved.append(sequence)
+                if batch_first or not sequence.batch:
+                    self._closing = self._closing or min(self._slots, key=_busyness)
+            elif sequence.lora_slot != NO_SLOT:
                 sequence.lacks_adapter = slot.is_loading
-        if is_starved:
-            return
-        self._closing = None
-        wanted = dict.fromkeys(one.adapter for one in coming if one.adapter)
-        for adapter in wanted:
-            if adapter not in self._by_adapter:
-                self._load(adapter, sparing=wanted)
+            # All that have waited for a load share it, or each would need a load of its own.
+            elif slot.is_loading or not (starved and slot is self._closing):
+                sequence.lora_slot, sequence.lacks_adapter = slot.number, slot.is_loading
+                slot.users.append(sequence)
+        if not any(one.batch for one in starved):
+            self._batch_served_at = self._turn
+        if not (closing := self._closing) or not any(batch_first or not one.batch for one in starved):
+            self._closing = None
+            self._load_ahead(() if starved else coming)
+        elif not all(one.batch for one in starved) and self._stops_batch_work(closing):
+            self.assign(lacking, ())
 
     def release(self, sequence: Sequence) -> None:
         """A step in flight may still read the slot, but only for rows whose results are dropped."""
@@ -72,6 +90,27 @@ class LoraSlots:
             self._touch(slot)
             sequence.lora_slot, sequence.lacks_adapter = NO_SLOT, True
 
+    def _stops_batch_work(self, slot: _Slot) -> bool:
+        """Its sequences keep their KV. Returns whether the slot has become idle."""
+        if (
+            slot.is_loading
+            or self._turn - slot.loaded_at < _BATCH_TURN
+            or _busyness(slot)[0]
+            or not slot.users
+        ):
+            return False
+        for sequence in slot.users[:]:
+            sequence.lacks_adapter = True
+            if sequence.scheduled <= sequence.computed:  # Or a step in flight still needs the slot.
+                self.release(sequence)
+        return not slot.users
+
+    def _load_ahead(self, coming: Iterable[Sequence]) -> None:
+        wanted = dict.fromkeys(one.adapter for one in coming if one.adapter)
+        for adapter in wanted:
+            if adapter not in self._by_adapter:
+                self._load(adapter, sparing=wanted)
+
     def _load(self, adapter: Adapter, sparing: Container[Adapter | None] = ()) -> _Slot | None:
         idle = (one for one in self._slots if not (one.users or one.is_loading or one.adapter in sparing))
         if slot := next(idle, None):
@@ -80,6 +119,7 @@ class LoraSlots:
             self._by_adapter[adapter], slot.adapter, slot.is_loading = slot, adapter, True
             self._loads.append((slot.number, adapter))
             self._touch(slot)
+            slot.loaded_at = self._turn
             if slot is self._closing:
                 self._closing = None
         return slot
@@ -87,3 +127,7 @@ class LoraSlots:
     def _touch(self, slot: _Slot) -> None:
         self._slots.remove(slot)
         self._slots.append(slot)
+
+
+def _busyness(slot: _Slot) -> tuple[int, int]:
+    return sum(not one.batch for one in slot.users), len(slot.users)

@@ -86,6 +86,21 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeightsFromDisk = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/UpdateWeightsFromDisk',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Sleep',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/WakeUp',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -155,6 +170,27 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeightsFromDisk(self, request, context):
+        """Returns once every worker has the new weights. It is guarded alike, and needs --weight-update-root.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Weights and KV leave the workers' devices, and come back. They are guarded alike, and need
+        --enable-sleep-mode.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -202,6 +238,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.UnloadLoraAdapter,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeightsFromDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromDisk,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.SleepRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.SleepResponse.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -454,6 +505,87 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/UnloadLoraAdapter',
             kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightsFromDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/UpdateWeightsFromDisk',
+            kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.UpdateWeightsFromDiskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Sleep',
+            kvrelay_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/WakeUp',
+            kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,13 @@ class InferenceServiceStub:
     LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]
     """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root."""
     UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]
+    UpdateWeightsFromDisk: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UpdateWeightsFromDiskRequest, _inference_pb2.UpdateWeightsFromDiskResponse]
+    """Returns once every worker has the new weights. It is guarded alike, and needs --weight-update-root."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_inference_pb2.SleepRequest, _inference_pb2.SleepResponse]
+    """Weights and KV leave the workers' devices, and come back. They are guarded alike, and need
+    --enable-sleep-mode.
+    """
+    WakeUp: _grpc.UnaryUnaryMultiCallable[_inference_pb2.WakeUpRequest, _inference_pb2.WakeUpResponse]
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -79,6 +86,13 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.LoadLoraAdapterRequest, _inference_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
     """These return once every router has the change. They are guarded as DrainWorker is, and need --lora-root."""
     UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_inference_pb2.UnloadLoraAdapterRequest, _inference_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    UpdateWeightsFromDisk: _aio.UnaryUnaryMultiCallable[_inference_pb2.UpdateWeightsFromDiskRequest, _inference_pb2.UpdateWeightsFromDiskResponse]  # type: ignore[assignment]
+    """Returns once every worker has the new weights. It is guarded alike, and needs --weight-update-root."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_inference_pb2.SleepRequest, _inference_pb2.SleepResponse]  # type: ignore[assignment]
+    """Weights and KV leave the workers' devices, and come back. They are guarded alike, and need
+    --enable-sleep-mode.
+    """
+    WakeUp: _aio.UnaryUnaryMultiCallable[_inference_pb2.WakeUpRequest, _inference_pb2.WakeUpResponse]  # type: ignore[assignment]
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
@@ -156,5 +170,30 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.UnloadLoraAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_inference_pb2.UnloadLoraAdapterResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateWeightsFromDisk(
+        self,
+        request: _inference_pb2.UpdateWeightsFromDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.UpdateWeightsFromDiskResponse, _abc.Awaitable[_inference_pb2.UpdateWeightsFromDiskResponse]]:
+        """Returns once every worker has the new weights. It is guarded alike, and needs --weight-update-root."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _inference_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.SleepResponse, _abc.Awaitable[_inference_pb2.SleepResponse]]:
+        """Weights and KV leave the workers' devices, and come back. They are guarded alike, and need
+        --enable-sleep-mode.
+        """
+
+    @_abc_1.abstractmethod
+    def WakeUp(
+        self,
+        request: _inference_pb2.WakeUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.WakeUpResponse, _abc.Awaitable[_inference_pb2.WakeUpResponse]]: ...
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,13 +27,125 @@ class _SamplingRevisionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Samp
     DESCRIPTOR: _descriptor.EnumDescriptor
     SAMPLING_REVISION_UNSPECIFIED: _SamplingRevision.ValueType  # 0
     SAMPLING_REVISION_TOKEN_LISTS: _SamplingRevision.ValueType  # 1
+    SAMPLING_REVISION_LOGPROBS_MODE: _SamplingRevision.ValueType  # 2
 
 class SamplingRevision(_SamplingRevision, metaclass=_SamplingRevisionEnumTypeWrapper):
     """A worker ignores the fields of Sampling that are newer than it, so it must get no sequence that uses them."""
 
 SAMPLING_REVISION_UNSPECIFIED: SamplingRevision.ValueType  # 0
 SAMPLING_REVISION_TOKEN_LISTS: SamplingRevision.ValueType  # 1
+SAMPLING_REVISION_LOGPROBS_MODE: SamplingRevision.ValueType  # 2
 Global___SamplingRevision: _TypeAlias = SamplingRevision  # noqa: Y015
+
+@_typing.final
+class StageWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """If it is empty, whatever is staged is dropped."""
+    root: _builtins.str
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        root: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "root", b"root"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsRequest: _TypeAlias = StageWeightsRequest  # noqa: Y015
+
+@_typing.final
+class StageWeightsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    INFO_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo: ...
+    def __init__(
+        self,
+        *,
+        checkpoint: Global___Checkpoint | None = ...,
+        info: Global___WorkerInfo | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "info", b"info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "info", b"info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsResponse: _TypeAlias = StageWeightsResponse  # noqa: Y015
+
+@_typing.final
+class Checkpoint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    digest: _builtins.str
+    """A hash of its tensors, as in the KV trait "weights"."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
+@_typing.final
+class SettleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FACTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def facts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fact]: ...
+    def __init__(
+        self,
+        *,
+        facts: _abc.Iterable[Global___Fact] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["facts", b"facts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleRequest: _TypeAlias = SettleRequest  # noqa: Y015
+
+@_typing.final
+class SettleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def info(self) -> Global___WorkerInfo: ...
+    def __init__(
+        self,
+        *,
+        info: Global___WorkerInfo | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleResponse: _TypeAlias = SettleResponse  # noqa: Y015
 
 @_typing.final
 class CheckAdapterRequest(_message.Message):
@@ -120,23 +232,34 @@ class Fact(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    IS_ASLEEP_FIELD_NUMBER: _builtins.int
+    ABORTS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     version: _builtins.int
     """The higher one stands."""
+    is_asleep: _builtins.bool
+    aborts: _builtins.bool
+    """Streams that keep a worker from following it are aborted."""
     @_builtins.property
     def adapter(self) -> Global___Adapter: ...
+    @_builtins.property
+    def checkpoint(self) -> Global___Checkpoint: ...
     def __init__(
         self,
         *,
         key: _builtins.str = ...,
         version: _builtins.int = ...,
         adapter: Global___Adapter | None = ...,
+        checkpoint: Global___Checkpoint | None = ...,
+        is_asleep: _builtins.bool = ...,
+        aborts: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint", b"checkpoint", "is_asleep", b"is_asleep", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "key", b"key", "value", b"value", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborts", b"aborts", "adapter", b"adapter", "checkpoint", b"checkpoint", "is_asleep", b"is_asleep", "key", b"key", "value", b"value", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["adapter", "checkpoint", "is_asleep"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 
@@ -178,6 +301,9 @@ class AttachRequest(_message.Message):
     COMMANDS_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
     GOSSIP_FIELD_NUMBER: _builtins.int
+    LETS_GO_AT_FIELD_NUMBER: _builtins.int
+    lets_go_at: _builtins.int
+    """No stream of this router keeps the worker from its goal of this version. See kvrelay/facts.py."""
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
     @_builtins.property
@@ -192,10 +318,11 @@ class AttachRequest(_message.Message):
         commands: _abc.Iterable[Global___Command] | None = ...,
         pace: Global___Pace | None = ...,
         gossip: _abc.Iterable[Global___Gossip] | None = ...,
+        lets_go_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "gossip", b"gossip", "pace", b"pace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "gossip", b"gossip", "lets_go_at", b"lets_go_at", "pace", b"pace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -750,6 +877,7 @@ class Sampling(_message.Message):
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     seed: _builtins.int
     temperature: _builtins.float
@@ -765,6 +893,8 @@ class Sampling(_message.Message):
     """In llguidance's Lark syntax."""
     prompt_logprobs: _builtins.int
     """In place of logprobs, for the prompt's scores. They then have ranks."""
+    logprobs_mode: _builtins.str
+    """As the setting, or empty for raw_logprobs. It needs SAMPLING_REVISION_LOGPROBS_MODE."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """End-of-sequence ids included."""
@@ -800,10 +930,11 @@ class Sampling(_message.Message):
         bad_words: _abc.Iterable[Global___BadWord] | None = ...,
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        logprobs_mode: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -1126,6 +1257,8 @@ class WorkerInfo(_message.Message):
     DISK_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    FIRST_CHECKPOINT_FIELD_NUMBER: _builtins.int
+    IS_ASLEEP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -1159,6 +1292,9 @@ class WorkerInfo(_message.Message):
     max_loras: _builtins.int
     """Both are 0 without --enable-lora."""
     max_lora_rank: _builtins.int
+    first_checkpoint: _builtins.str
+    """The digest of the checkpoint that it started on. Empty if it cannot change its weights or sleep."""
+    is_asleep: _builtins.bool
     @_builtins.property
     def kv_traits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the KV id is a digest of, so that a difference can be named."""
@@ -1196,10 +1332,12 @@ class WorkerInfo(_message.Message):
         disk_blocks_total: _builtins.int = ...,
         max_loras: _builtins.int = ...,
         max_lora_rank: _builtins.int = ...,
+        first_checkpoint: _builtins.str = ...,
+        is_asleep: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "disk_blocks_total", b"disk_blocks_total", "host_blocks_total", b"host_blocks_total", "id", b"id", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "shares_prefixes", b"shares_prefixes", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks_to_resume", b"blocks_to_resume", "bounded_blocks_total", b"bounded_blocks_total", "device", b"device", "disk_blocks_total", b"disk_blocks_total", "first_checkpoint", b"first_checkpoint", "host_blocks_total", b"host_blocks_total", "id", b"id", "is_asleep", b"is_asleep", "kv_blocks_total", b"kv_blocks_total", "kv_id", b"kv_id", "kv_traits", b"kv_traits", "lone_step_seconds", b"lone_step_seconds", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "numerics_id", b"numerics_id", "pid", b"pid", "protocol_version", b"protocol_version", "rank_addresses", b"rank_addresses", "role", b"role", "sampling_revision", b"sampling_revision", "shares_prefixes", b"shares_prefixes", "tokenizer_id", b"tokenizer_id", "vocab_size", b"vocab_size", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,11 +39,6 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.AttachResponse.FromString,
                 _registered_method=True)
-        self.CheckAdapter = channel.unary_unary(
-                '/kvrelay.v1.WorkerService/CheckAdapter',
-                request_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.FromString,
-                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -56,13 +51,6 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def CheckAdapter(self, request, context):
-        """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -70,11 +58,6 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.AttachRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.AttachResponse.SerializeToString,
-            ),
-            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
-                    servicer.CheckAdapter,
-                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -114,6 +97,89 @@ class WorkerService(object):
             metadata,
             _registered_method=True)
 
+
+class AdminServiceStub(object):
+    """On a worker's port too. A refusal is INVALID_ARGUMENT.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.CheckAdapter = channel.unary_unary(
+                '/kvrelay.v1.AdminService/CheckAdapter',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.FromString,
+                _registered_method=True)
+        self.StageWeights = channel.unary_unary(
+                '/kvrelay.v1.AdminService/StageWeights',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
+                _registered_method=True)
+        self.Settle = channel.unary_unary(
+                '/kvrelay.v1.AdminService/Settle',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SettleRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SettleResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer(object):
+    """On a worker's port too. A refusal is INVALID_ARGUMENT.
+    """
+
+    def CheckAdapter(self, request, context):
+        """Finds an adapter, and reads and checks all of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StageWeights(self, request, context):
+        """Reads and checks a checkpoint, and keeps it in host memory for a Fact to name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Settle(self, request, context):
+        """Returns once the worker has the weights, and the sleep or waking, that the facts ask for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.SerializeToString,
+            ),
+            'StageWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.StageWeights,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.SerializeToString,
+            ),
+            'Settle': grpc.unary_unary_rpc_method_handler(
+                    servicer.Settle,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SettleRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SettleResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService(object):
+    """On a worker's port too. A refusal is INVALID_ARGUMENT.
+    """
+
     @staticmethod
     def CheckAdapter(request,
             target,
@@ -128,9 +194,63 @@ class WorkerService(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/kvrelay.v1.WorkerService/CheckAdapter',
+            '/kvrelay.v1.AdminService/CheckAdapter',
             kvrelay_dot_v1_dot_worker__pb2.CheckAdapterRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.CheckAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/StageWeights',
+            kvrelay_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Settle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/Settle',
+            kvrelay_dot_v1_dot_worker__pb2.SettleRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.SettleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,16 +33,12 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]
     """One long-lived call per router. When it ends, the worker frees all that this router placed."""
-    CheckAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]
-    """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]  # type: ignore[assignment]
     """One long-lived call per router. When it ends, the worker frees all that this router placed."""
-    CheckAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]  # type: ignore[assignment]
-    """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -53,12 +49,59 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.AttachResponse], _abc.AsyncIterator[_worker_pb2.AttachResponse]]:
         """One long-lived call per router. When it ends, the worker frees all that this router placed."""
 
+def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class AdminServiceStub:
+    """On a worker's port too. A refusal is INVALID_ARGUMENT."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
+    CheckAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]
+    """Finds an adapter, and reads and checks all of it."""
+    StageWeights: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]
+    """Reads and checks a checkpoint, and keeps it in host memory for a Fact to name."""
+    Settle: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SettleRequest, _worker_pb2.SettleResponse]
+    """Returns once the worker has the weights, and the sleep or waking, that the facts ask for."""
+
+@_typing.type_check_only
+class AdminServiceAsyncStub(AdminServiceStub):
+    """On a worker's port too. A refusal is INVALID_ARGUMENT."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    CheckAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.CheckAdapterRequest, _worker_pb2.CheckAdapterResponse]  # type: ignore[assignment]
+    """Finds an adapter, and reads and checks all of it."""
+    StageWeights: _aio.UnaryUnaryMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]  # type: ignore[assignment]
+    """Reads and checks a checkpoint, and keeps it in host memory for a Fact to name."""
+    Settle: _aio.UnaryUnaryMultiCallable[_worker_pb2.SettleRequest, _worker_pb2.SettleResponse]  # type: ignore[assignment]
+    """Returns once the worker has the weights, and the sleep or waking, that the facts ask for."""
+
+class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
+    """On a worker's port too. A refusal is INVALID_ARGUMENT."""
+
     @_abc_1.abstractmethod
     def CheckAdapter(
         self,
         request: _worker_pb2.CheckAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.CheckAdapterResponse, _abc.Awaitable[_worker_pb2.CheckAdapterResponse]]:
-        """Finds an adapter, and reads and checks all of it. A refusal is INVALID_ARGUMENT."""
+        """Finds an adapter, and reads and checks all of it."""
 
-def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+    @_abc_1.abstractmethod
+    def StageWeights(
+        self,
+        request: _worker_pb2.StageWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StageWeightsResponse, _abc.Awaitable[_worker_pb2.StageWeightsResponse]]:
+        """Reads and checks a checkpoint, and keeps it in host memory for a Fact to name."""
+
+    @_abc_1.abstractmethod
+    def Settle(
+        self,
+        request: _worker_pb2.SettleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.SettleResponse, _abc.Awaitable[_worker_pb2.SettleResponse]]:
+        """Returns once the worker has the weights, and the sleep or waking, that the facts ask for."""
+
+def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -14,14 +14,17 @@ from kvrelay.settings import Settings, expanded
 
 log = logging.getLogger(__name__)
 
+_HUB = "hf://"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate(path: str, root: str = "") -> tuple[str, str]:
     """The path and revision under which any worker finds these very files."""
     with explained(f"cannot use {path}"):
-        if not (expanded(root) / expanded(path)).is_dir() and _HUB_NAME.fullmatch(path):
-            return path, folder_of(path, "main").name
+        # At run time the hub must be asked for, or a mistyped folder could load a stranger's adapter.
+        is_bare = not root and _HUB_NAME.fullmatch(path) and not expanded(path).is_dir()
+        if is_bare or path.startswith(_HUB):
+            return (name := path.removeprefix(_HUB)), folder_of(name, "main").name
         if root:
             return str(folder_within(root, path, "--lora-root")), ""
         if not expanded(path).is_dir():
@@ -37,10 +40,10 @@ def folder_of(path: str, revision: str) -> Path:
 
 
 def check_listed(settings: Settings, base: Path, shape: ModelShape) -> None:
-    """Those of --lora-modules, by their headers."""
+    """Those of --lora-modules, without reading their values."""
     for name, path in settings.lora_paths.items():
         try:
-            AdapterFiles(folder_of(*locate(path)), base, shape, settings.max_lora_rank)
+            AdapterFiles(folder_of(*locate(path)), base, shape, settings.max_lora_rank).check_copies()
         except StartupError as error:
             raise StartupError(f"the adapter {name}: {error}") from None
 

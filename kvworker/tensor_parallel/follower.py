@@ -22,6 +22,7 @@ from kvworker.tensor_parallel.plan_packing import PackedPlan, PlanUnpacker
 from kvworker.tensor_parallel.rank_link import RankLink
 from kvworker.tiers.copies import Copied
 from kvworker.tiers.store import TierStore
+from kvworker.weights.rank import RankWeights
 from prefill_worker.sending import send_kv
 
 
@@ -34,6 +35,9 @@ class Follower:
         self._fetches: dict[str, asyncio.Task[int]] = {}
         self.failure: Future[None] = Future()  # After one, its pool is no longer like the others'.
         self._adapters = AdapterStore(engine) if engine.runner.lora else None
+        self._weights = weights = RankWeights(engine, self._launcher)
+        self.discard_weights, self.adopt_weights = weights.discard, weights.adopt_staged
+        self.set_asleep, self.make_ready = weights.set_asleep, weights.make_ready
         link.handler = self
 
     def launch(self, packed: PackedPlan) -> None:
@@ -45,16 +49,20 @@ class Follower:
         plan = self._unpacker.unpack(packed)
         self._launcher.submit(self._drafter.runner.launch, plan).add_done_callback(self._check)
 
-    def load_adapter(self, adapter: Adapter, slot: int | None) -> Awaitable[None]:
+    def load_adapter(self, adapter: Adapter, slot: int | None, in_use: set[str]) -> Awaitable[None]:
         assert self._adapters
-        return self._adapters.load(adapter, slot)
+        return self._adapters.load(adapter, slot, in_use)
+
+    async def stage_weights(self, folder: Path) -> int:
+        """Gives this rank's part of their fingerprint."""
+        return int((await self._weights.stage(folder)).fingerprint(lambda own: [own]), 16)
 
     def open_disk(self, folder: Path) -> None:
         with suppress(OSError):  # Each copy to the disk then fails, and says so.
             self._store.open_disk(folder)
 
-    def erase_disk(self) -> None:
-        self._store.erase_disk()
+    def erase_disk(self, kv_id: str) -> None:
+        self._store.erase_disk(kv_id)
 
     def copy(self, copy: Copy) -> Awaitable[Copied]:
         return self._store.copy(copy)

@@ -6,7 +6,7 @@ Calls take effect in the order in which they were sent, which is what keeps the 
 import asyncio
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -77,3 +77,16 @@ class RankLink:
     def _answer(self, number: int, work: asyncio.Future[Any]) -> None:
         if not work.cancelled():  # Only the asker cancels, and it has stopped waiting.
             self._send(number, "", work.exception() or work.result())
+
+
+async def on_all_ranks(
+    own: Awaitable[Any], others: Iterable[RankLink], method: str, *arguments: object
+) -> list[Any]:
+    """It waits for all even if one fails, so that none is still at work when the next call comes."""
+    outcomes = await asyncio.gather(
+        own, *(link.ask(method, *arguments) for link in others), return_exceptions=True
+    )
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes

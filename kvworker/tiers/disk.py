@@ -51,6 +51,7 @@ class DiskBlocks:
         name = f"group{group}-rank{rank}"
         self._key, self._stride = f"{folder.parent.name}/{name}".encode(), block_bytes + _CHECKSUM_BYTES
         self._blocks, self._index = _open(folder / f"{name}.blocks"), _open(folder / f"{name}.index")
+        self.salt = b""  # Of the checksums.
         self.keep_only(count)
 
     def contents(self) -> list[tuple[int, BlockHash]]:
@@ -89,7 +90,7 @@ class DiskBlocks:
                 os.ftruncate(descriptor, count * size)
 
     def _checksum(self, hashed: BlockHash, data: memoryview) -> bytes:
-        digest = xxhash.xxh3_128(self._key + hashed)
+        digest = xxhash.xxh3_128(self._key + self.salt + hashed)
         digest.update(data)
         return digest.digest()
 

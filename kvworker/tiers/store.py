@@ -43,6 +43,7 @@ class TierStore:
                     HostBlocks(store, 1 if is_state else self.block_size, count, is_state=is_state)
                 )
         self.disk: list[DiskBlocks] = []
+        self._first_kv_id = engine.kv_id
         self._copier, self._reader, self._writer = (
             ThreadPoolExecutor(1, one) for one in ("copy", "read", "write")
         )
@@ -65,8 +66,12 @@ class TierStore:
             for group, (host, (_, count)) in enumerate(zip(self._host, self._sizes, strict=True))
         ]
 
-    def erase_disk(self) -> None:
+    def erase_disk(self, kv_id: str) -> None:
+        """Later blocks have that KV id."""
+
         def erase() -> None:
+            for disk in self.disk:  # The folder is named for the first, which a restarted worker has again.
+                disk.salt = b"" if kv_id == self._first_kv_id else kv_id.encode()
             try:
                 for disk in self.disk:
                     disk.keep_only(0)

@@ -104,8 +104,8 @@ class Dispatcher:
                 self._end(job)
         self._place_waiting()
 
-    def fail_all(self, error: KvrelayError) -> None:
-        for job in list(self.jobs.values()):
+    def fail_all(self, error: KvrelayError, among: Iterable[Job] | None = None) -> None:
+        for job in list(self.jobs.values() if among is None else among):
             self._fail(job, error)
 
     def add_worker(self, worker: WorkerView) -> None:
@@ -120,6 +120,12 @@ class Dispatcher:
         """A retired worker gets no new job."""
         if worker.is_retired != is_retired:
             worker.is_retired = is_retired
+            self._on_opened_or_closed(worker)
+            self._place_waiting()
+
+    def set_outdated(self, worker: WorkerView, is_outdated: bool) -> None:
+        if worker.is_outdated != is_outdated:
+            worker.is_outdated = is_outdated
             self._on_opened_or_closed(worker)
             self._place_waiting()
 
@@ -179,6 +185,8 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         self._now, patience = now, self.patience
+        if any(worker.is_outdated for worker in self.workers.samples):
+            self.waiting.restart_clocks(now)
         for job in self.waiting.stranded_before(now - patience.for_a_worker):
             self._fail(job, self._why_stranded(job, patience.for_a_worker))
         for job in self._overdue(self.waiting.stranded):

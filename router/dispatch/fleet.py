@@ -39,7 +39,8 @@ def _traits(worker: WorkerView) -> tuple[object, ...]:
     info = worker.info
     limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision, info.max_lora_rank
     blocks = info.block_size, info.blocks_to_resume
-    return worker.is_open, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
+    state = worker.is_open, worker.is_outdated, info.is_asleep
+    return *state, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
 
 
 def _stride(worker: WorkerView) -> int:

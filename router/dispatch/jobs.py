@@ -116,6 +116,8 @@ class Job:
         has_lists = sampling.allowed_token_ids or sampling.bad_words or sampling.logprob_token_ids
         is_newer = has_lists or sampling.HasField("prompt_logprobs")
         self._sampling_revision = pb.SAMPLING_REVISION_TOKEN_LISTS if is_newer else 0
+        if sampling.logprobs_mode:
+            self._sampling_revision = pb.SAMPLING_REVISION_LOGPROBS_MODE
 
     @property
     def length(self) -> int:
@@ -176,11 +178,17 @@ class Job:
             foreign.append(MIXED)  # Not its text, which a client that resumes may have made up.
         return "/".join([*foreign, self.sequence.cache_salt])  # A tenant's name has no slash.
 
+    def needs_weights(self, weights_id: str) -> bool:
+        """Whether it has begun on them, or is about to."""
+        return weights_id == (self.weights_id or (self.owner and self.owner.worker.info.weights_id))
+
     def count_loss(self) -> None:
         self._losses, self._length_at_loss = self._recent_losses + 1, self.length
 
     def can_run_on(self, worker: WorkerView) -> bool:
-        return self.weights_id in (None, worker.info.weights_id) and self.fits(worker)
+        if (weights_id := self.weights_id) is None:
+            return not worker.is_outdated and self.fits(worker)
+        return weights_id == worker.info.weights_id and not worker.info.is_asleep and self.fits(worker)
 
     def fits(self, worker: WorkerView) -> bool:
         """Whatever its weights."""

@@ -26,4 +26,4 @@ class Membership:
 
 
 def _is_dummy(info: pb.WorkerInfo) -> bool:
-    return info.kv_traits.get("weights", "").startswith("dummy")
+    return (info.first_checkpoint or info.kv_traits.get("weights", "")).startswith("dummy")

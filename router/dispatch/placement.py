@@ -63,6 +63,7 @@ def destinations_for(owner: Assignment, able: Iterable[WorkerView]) -> list[Work
         if peer is not owner.worker
         and peer.kv_id == owner.worker.kv_id
         and owner.failed_destinations.count(peer.info.id) < TRANSFERS_TO_TRY
+        and peer not in owner.job.lacking_adapter
         and peer.has_room(demand)
     ]
 

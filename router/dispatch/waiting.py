@@ -103,5 +103,9 @@ class Waiting:
             del self._stranded[job.id]
             self.add_first(job)
 
+    def restart_clocks(self, now: float) -> None:
+        """Of the stranded jobs that any weights would do for."""
+        self._stranded |= {job.id: (job, now) for job in self.stranded if not job.weights_id}
+
     def stranded_before(self, time: float) -> list[Job]:
         return [job for job, since in self._stranded.values() if since <= time]

@@ -17,7 +17,7 @@ _LINK_MEMORY_SECONDS = 120
 _NEARLY_FULL = 0.9
 # What it counts for that all a worker's streams must read one more adapter, that it must be loaded too, and
 # each wait for a slot.
-_STEPS_TO_ADD, _STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 12, 16, 128
+_STEPS_TO_ADD, _STEPS_TO_LOAD, _STEPS_FOR_A_SLOT = 12, 24, 128
 _STATUS_OF_INFO, _STATUS_OF_LOAD = (
     set(kind.DESCRIPTOR.fields_by_name) & set(inference_pb2.WorkerStatus.DESCRIPTOR.fields_by_name)
     for kind in (worker_pb2.WorkerInfo, worker_pb2.WorkerLoad)
@@ -69,6 +69,7 @@ class WorkerView:
     outbox: worker_pb2.AttachRequest = field(default_factory=worker_pb2.AttachRequest)
     pace: Pace = field(default_factory=Pace)  # The last that it was asked for.
     is_retired: bool = False  # It has left this router's share, and only finishes what it has.
+    is_outdated: bool = False  # It is to get other weights or to sleep, so no job begins on it.
     cached: dict[int, int] = field(default_factory=dict)  # The tier of each cached block, by its short hash.
     fetch_seconds: float = 0  # For a token from another worker's cache.
     # By source, how long a transfer paused its sequence, for each token of it.

@@ -1,4 +1,4 @@
-"""The routes that change the cluster. Only admins may call them, and no body is read before that is known."""
+"""The routes that change the cluster. Only admins may do that, and no body is read before that is known."""
 
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -6,7 +6,9 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
+from pydantic import ConfigDict
 
+from kvrelay.errors import InvalidRequestError
 from router.frontend.openai.requests import Body
 from router.limits.access import Caller, Keys
 from router.limits.admission import upload_deadline
@@ -24,6 +26,13 @@ class _UnloadAdapter(Body):
 class _LoadAdapter(_UnloadAdapter):
     lora_path: str
     load_inplace: bool = False
+
+
+class _UpdateWeights(Body):
+    model_config = ConfigDict(protected_namespaces=())
+
+    model_path: str
+    abort_all_requests: bool = False
 
 
 def add_admin_routes(
@@ -57,3 +66,30 @@ def add_admin_routes(
     async def unload_lora_adapter(request: Request) -> str:
         await router.adapters.unload(name := (await read(_UnloadAdapter, request)).lora_name)
         return f"Success: {name} is unloaded.\n"
+
+    @app.post("/update_weights_from_disk")
+    async def update_weights_from_disk(request: Request) -> dict[str, object]:
+        body = await read(_UpdateWeights, request)
+        weights_id = await router.weights.update(body.model_path, aborts=body.abort_all_requests)
+        return {"success": True, "message": "the weights have been replaced", "weights_id": weights_id}
+
+    @app.post("/sleep")
+    async def sleep(request: Request, level: str = "1", mode: str = "wait") -> dict[str, str]:
+        require_admin(request)
+        if level not in ("1", "2"):
+            raise InvalidRequestError("level: must be 1 or 2")
+        if mode not in ("wait", "abort"):
+            raise InvalidRequestError("mode: must be wait or abort")
+        await router.weights.set_asleep(True, aborts=mode == "abort")
+        return {"status": "sleeping"}
+
+    @app.post("/wake_up")
+    async def wake_up(request: Request) -> dict[str, str]:
+        require_admin(request)
+        await router.weights.set_asleep(False)
+        return {"status": "awake"}
+
+    @app.get("/is_sleeping")
+    async def is_sleeping(request: Request) -> dict[str, bool]:
+        caller_of(request)
+        return {"is_sleeping": router.weights.is_sleeping}

@@ -84,6 +84,9 @@ class GrpcApi:
             "DrainWorker": self._drain_worker,
             "LoadLoraAdapter": self._load_lora_adapter,
             "UnloadLoraAdapter": self._unload_lora_adapter,
+            "UpdateWeightsFromDisk": self._update_weights,
+            "Sleep": self._sleep,
+            "WakeUp": self._wake_up,
         }
         handlers: dict[str, Any] = {
             name: grpc.stream_stream_rpc_method_handler(
@@ -181,6 +184,21 @@ class GrpcApi:
         self._require_admin(call)
         await self._router.adapters.unload(request.lora_name)
         await call.write(pb.UnloadLoraAdapterResponse().SerializeToString())
+
+    async def _update_weights(self, request: pb.UpdateWeightsFromDiskRequest, call: _Call) -> None:
+        self._require_admin(call)
+        weights_id = await self._router.weights.update(request.model_path, aborts=request.abort_all_requests)
+        await call.write(pb.UpdateWeightsFromDiskResponse(weights_id=weights_id).SerializeToString())
+
+    async def _sleep(self, request: pb.SleepRequest, call: _Call) -> None:
+        self._require_admin(call)
+        await self._router.weights.set_asleep(True, aborts=request.abort_all_requests)
+        await call.write(pb.SleepResponse().SerializeToString())
+
+    async def _wake_up(self, _: pb.WakeUpRequest, call: _Call) -> None:
+        self._require_admin(call)
+        await self._router.weights.set_asleep(False)
+        await call.write(pb.WakeUpResponse().SerializeToString())
 
     def _require_admin(self, call: _Call) -> None:
         self._keys.require_admin(call.caller, is_local=call.context.peer().startswith(_LOCAL_PEERS))

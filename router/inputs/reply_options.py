@@ -14,6 +14,7 @@ class ReplyOptions(NamedTuple):
     spaces_between_special_tokens: bool
     pattern_sizes: range  # For repetition detection, which is off if there are none.
     min_count: int
+    return_token_ids: bool
 
     @classmethod
     def of(cls, params: pb.SamplingParams) -> Self:
@@ -27,4 +28,5 @@ class ReplyOptions(NamedTuple):
             params.spaces_between_special_tokens or not params.HasField("spaces_between_special_tokens"),
             range(max(1, detection.min_pattern_size), detection.max_pattern_size + 1),
             detection.min_count,
+            params.return_token_ids,
         )

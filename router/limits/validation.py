@@ -31,6 +31,7 @@ MAX_GRAMMAR_CHARACTERS = 256 << 10
 MAX_JSON_CHARACTERS = 1 << 20
 MAX_SCHEMA_OBJECTS = 5000
 MAX_NESTING = 64
+_MAX_PATH_CHARACTERS = 4096
 
 _RANGES = {
     "n": (1, 128),
@@ -129,6 +130,12 @@ def check_resume(request: pb.GenerateStreamRequest, model: ModelInfo) -> None:
     for delivered in request.resume:
         check_count("resume", delivered.token_ids, model.max_model_len, "tokens")
         check_token_ids("resume", delivered.token_ids, model)
+
+
+def check_path(field: str, path: str) -> None:
+    if not path:
+        raise InvalidRequestError(f"{field}: must not be empty")
+    check_count(field, path, _MAX_PATH_CHARACTERS, "characters")
 
 
 def check_count(field: str, items: Sized, limit: int, unit: str) -> None:

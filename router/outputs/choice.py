@@ -73,6 +73,7 @@ class Choice:
             announce,
         )
         self.origin: Origin | None = None
+        self.adapter_id = adapter_id
         self._origin_suffix = (adapter_id and f"/adapter={adapter_id}") + prompt.seeds.origin_suffix
         self.delivered: list[int] | None = None  # The tokens that it was resumed after.
         self._options = options = prompt.options
@@ -136,6 +137,9 @@ class Choice:
             or unread.finish_reason
             or (self._texts and self.delivered is not None)
         )
+
+    def tell_prompt_token_ids(self) -> None:
+        self._unread.prompt_token_ids = self.prompt.token_ids
 
     def hold_calls(self) -> None:
         if self._parser:
@@ -295,7 +299,16 @@ class Choice:
         self.finish_reason = part.finish_reason = reason
         part.usage, part.seed, part.stop_reason = self.usage, self.prompt.sampling.seed, self.stop_reason
         part.timings, part.request_id = self.timeline.timings(), self._request_id
+        part.system_fingerprint = fingerprint_of([self]) or ""
         part.numerics_changed = self.origin is not None and self.origin.numerics_id == MIXED
+
+
+def fingerprint_of(choices: list[Choice]) -> str | None:
+    """The ids of the weights, the numerics and any adapter. None until one has begun."""
+    if not (origins := {one.origin for one in choices if one.origin}):
+        return None
+    weights_id, numerics_id = origins.pop()
+    return "-".join(filter(None, [weights_id, MIXED if origins else numerics_id, choices[0].adapter_id]))
 
 
 def adapter_in(origin: str) -> str:

@@ -11,13 +11,13 @@ from kvrelay.types import Completion, TokenLogprob, Usage
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2
 from kvrelay.vocabulary import Vocabulary
-from router.dispatch.jobs import MIXED, Job, SharedWeights
+from router.dispatch.jobs import Job, SharedWeights
 from router.dispatch.prefix import Prefix
 from router.inputs.processor import ReadyPrompt
 from router.limits.access import Caller
 from router.limits.admission import SMALL_BYTES, Ticket
 from router.limits.validation import MAX_EXPANDED_BYTES
-from router.outputs.choice import Choice, Unread
+from router.outputs.choice import Choice, Unread, fingerprint_of
 from router.outputs.pacer import Pacer
 from router.telemetry.metrics import Metrics
 from router.text.model_text import ModelText
@@ -49,7 +49,6 @@ class Reply:
         pacer: Pacer,
         adapter_id: str = "",
     ) -> None:
-        self._adapter_id = adapter_id
         self.id, self.caller, self.n, self._text = uuid.uuid4().hex, caller, n, text
         self.error: KvrelayError | None = None
         self._pacer, self._ready = pacer, dict[Choice, None]()
@@ -61,6 +60,8 @@ class Reply:
             Choice(index, prompts[index // n], caller, text, metrics, self._announce, adapter_id)
             for index in range(len(prompts) * n)
         ]
+        for first in self.choices[::n] if prompts[0].options.return_token_ids else ():
+            first.tell_prompt_token_ids()
         self._running = set(self.choices)
         self.on_error: Callable[[], object] = lambda: None
         self.echo_bytes = n * sum(prompt.echo_bytes for prompt in prompts)
@@ -87,13 +88,9 @@ class Reply:
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
 
-    def fingerprint(self, index: int | None = None) -> str | None:
-        """The ids of the weights, numerics and any adapter, of one choice or all. None until one begins."""
-        choices = self.choices if index is None else [self.choices[index]]
-        if not (origins := {one.origin for one in choices if one.origin}):
-            return None
-        weights_id, numerics_id = origins.pop()
-        return "-".join(filter(None, [weights_id, MIXED if origins else numerics_id, self._adapter_id]))
+    @property
+    def fingerprint(self) -> str | None:
+        return fingerprint_of(self.choices)
 
     @property
     def is_handed_over(self) -> bool:

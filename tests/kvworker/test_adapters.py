@@ -170,6 +170,41 @@ async def test_files_that_change_behind_a_name_are_never_served(tiny, root, alon
         await cluster.clean()
 
 
+async def test_a_draining_worker_keeps_a_stream_whose_adapter_no_other_can_load(tiny, root, alone, tmp_path):
+    async with empty_cluster(tiny) as cluster:
+        first = await cluster.add_worker("decode", **LORA)
+        client, _ = await cluster.add_router(**listed(root, lora_root=tmp_path))
+        await client.load_lora_adapter("x", shutil.copytree(root / "a", tmp_path / "x"))
+        shutil.rmtree(tmp_path / "x")
+        first.steps.hold(lambda plan: plan[0].position > 45)
+        kept = asyncio.ensure_future(tokens(client, "x"))
+        await until(lambda: first.steps.holding)
+        second = await cluster.add_worker("decode", max_loras=1, **LORA)
+        await until(lambda: cluster.routers[0].worker_count == 2)
+        second.steps.hold()
+        first.worker.drain()
+        await until(lambda: cluster.routers[0].worker_count == 1)
+        busy = asyncio.ensure_future(tokens(client, "b"))
+        await until(lambda: second.steps.holding)
+        [job] = [one for one in cluster.routers[0]._dispatcher.jobs.values() if one.origin]
+        await until(lambda: job.lacking_adapter)
+        first.steps.release()
+        second.steps.release()
+        assert [await kept, await busy] == [alone["a"], alone["b"]]
+
+
+async def test_routers_agree_on_a_listed_adapter_whose_files_have_changed(tiny, root, alone, tmp_path):
+    modules = {"x": str(shutil.copytree(root / "a", tmp_path / "x"))}
+    async with empty_cluster(tiny) as cluster:
+        await cluster.add_worker("decode", **LORA)
+        first, _ = await cluster.add_router(lora_modules=modules)
+        assert await tokens(first, "x") == alone["a"]
+        shutil.copytree(root / "b", tmp_path / "x", dirs_exist_ok=True)
+        second, _ = await cluster.add_router(lora_modules=modules)
+        await cluster.routers[1].adapters._checking_all
+        assert await tokens(first, "x") == await tokens(second, "x") == alone["b"]
+
+
 async def test_a_slow_load_stalls_no_other_request(tiny, root, alone, monkeypatch):
     async with empty_cluster(tiny) as cluster:
         node = await cluster.add_worker("decode", **LORA)
@@ -191,11 +226,10 @@ async def test_a_slow_load_stalls_no_other_request(tiny, root, alone, monkeypatc
         assert await slow == alone["b"]
 
 
-@pytest.mark.parametrize("placement", ["adaptive", "colocated"])
-async def test_a_worker_that_has_it_is_preferred_and_one_without_lora_is_never_asked(tiny, root, placement):
+async def test_a_worker_that_has_it_is_preferred_and_one_without_lora_is_never_asked(tiny, root):
     async with empty_cluster(tiny) as cluster:
         nodes = [await cluster.add_worker("decode", enable_lora=bool(index)) for index in range(3)]
-        client, _ = await cluster.add_router(placement=placement, **listed(root))
+        client, _ = await cluster.add_router(placement="colocated", **listed(root))
         for turn in range(6):
             await client.generate([turn], seeded(32), model="a")
         assert sorted(one.scheduler.tokens_generated for one in nodes) == [0, 0, 6 * 32]

@@ -15,7 +15,7 @@ from kvengine.backends.cpu.calls import writer
 from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.launcher import NO_ROWS, Array, Launcher
 from kvengine.backends.cpu.lora import PackedLora
-from kvengine.backends.cpu.memory import Arena, vectors
+from kvengine.backends.cpu.memory import Arena, give_back, vectors
 from kvengine.backends.cpu.packed import (
     PackedHeadMatrices,
     PackedMatrix,
@@ -35,6 +35,7 @@ from kvengine.quantization.matrices import Weight
 class CpuBackend(Backend[Array]):
     def __init__(self, cores: Cores | None = None) -> None:
         self._launcher, self._arena = Launcher(cores or Cores(1)), Arena()
+        self._pools: list[Array] = []
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -55,8 +56,8 @@ class CpuBackend(Backend[Array]):
         return values
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
-        matrix = PackedMatrix(weight, bias, self._arena, self._launcher)
-        matrix.panels.put(0, weight)
+        matrix = PackedMatrix(weight, self._arena, self._launcher)
+        matrix.put(weight, bias)
         return matrix
 
     def mixture(
@@ -85,7 +86,13 @@ class CpuBackend(Backend[Array]):
         if isinstance(group.mixer, Recurrent):
             return RecurrentCache(group, num_blocks, drafts, self._launcher)
         kind = PagedCache if isinstance(group.mixer, Attention) else LatentCache
-        return kind(group, dtype, block_size, num_blocks, self._launcher)
+        cache = kind(group, dtype, block_size, num_blocks, self._launcher)
+        self._pools += cache.memory
+        return cache
+
+    def sleep(self) -> None:
+        for pool in self._pools:
+            give_back(pool)
 
     def take_rows(self, x: Array, rows: Array) -> Array:
         return take_rows(self._launcher, x, rows)
@@ -130,11 +137,11 @@ class CpuBackend(Backend[Array]):
     ) -> None:
         self._launcher.call(writer(elementwise.normalise), x, squares, widths, ranks, weights, epsilon)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        out = np.empty(len(draws), np.int64)
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> tuple[list[int], torch.Tensor]:
+        out, cutoffs = np.empty(len(draws), np.int64), np.empty(len(draws), np.float32)
         table = np.array(draws, np.float64).reshape(-1, len(Draw._fields))
-        self._launcher.call(writer(sampling.sample), logits.numpy(), table, out)
-        return list(out.tolist())
+        self._launcher.call(writer(sampling.sample), logits.numpy(), table, out, cutoffs)
+        return out.tolist(), torch.from_numpy(cutoffs)
 
 
 def _flat(rows: Array) -> tuple[Array, int]:

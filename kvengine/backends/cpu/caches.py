@@ -55,6 +55,7 @@ class PagedCache:
         self._kv = lazy_zeros(shape, dtype)
         self._peak = KV_PEAKS.get(dtype, 0.0)
         self._scales = lazy_zeros((*shape[:-1], LANES * bool(self._peak)), torch.float32)
+        self.memory = [self._kv, self._scales]
         self._slots, self._rope = lane_slots(dtype), _Rope(group, launcher)
         self._store = writer(kv_pages.rotate_and_store, dtype)
         self._attend = writer(attention.attend, dtype)
@@ -141,6 +142,7 @@ class LatentCache:
         shape = group.layers, num_blocks * block_size, self.geometry.row_bytes // dtype.itemsize
         self._rows = lazy_zeros(shape, dtype)
         self._scales, self._peak = self._rows.view(np.float32), KV_PEAKS.get(dtype, 0.0)
+        self.memory = [self._rows]
         self._lanes, self._rope = lane_slots(dtype), _Rope(group, launcher)
         self._store, self._attend = writer(latent.rotate_and_store, dtype), writer(latent.attend, dtype)
 

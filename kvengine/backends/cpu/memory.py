@@ -51,6 +51,14 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
     return _map(max(1, size), "MADV_NOHUGEPAGE")[:size].view(_STORAGE[dtype]).reshape(shape)
 
 
+def give_back(array: NDArray[Any]) -> None:
+    """The pages of one from `lazy_zeros`. Its values are lost."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    memoryview(owner).obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+
+
 class Arena:
     """Cuts arrays from large mappings, so that small matrices stream from huge pages too."""
 

@@ -36,32 +36,36 @@ def _span_of_all(rows: int) -> Array:
 
 
 class PackedMatrix:
-    def __init__(
-        self, like: Weight, bias: torch.Tensor | None, arena: Arena, launcher: Launcher, count: int = 1
-    ) -> None:
-        """It is blank until weights are `put` in its `panels`."""
-        self.panels, self._launcher = panels_for(count, like, arena, launcher), launcher
+    def __init__(self, like: Weight, arena: Arena, launcher: Launcher, count: int = 1) -> None:
+        """It is blank until weights are `put` in it."""
+        self._panels, self._launcher = panels_for(count, like, arena, launcher), launcher
         self._bias = np.zeros((count, vectors(len(like)) * LANES), np.float32)
         self._unpadded = np.arange(len(like)) if len(like) % LANES else None
+
+    def put(self, weight: Weight, bias: torch.Tensor | None, index: int = 0) -> None:
+        self._panels.put(index, weight)
         if bias is not None:
-            self._bias[:, : len(like)] = bias.float().numpy()
+            self._bias[index, : len(weight)] = bias.float().numpy()
 
     def multiply(self, x: Array, starts: Array | None = None) -> Array:
         """Where there are several, the rows from `starts[i]` take matrix i."""
         out = self._launcher.empty(len(x), self._bias.shape[1])
-        self.panels.multiply(x, self._bias, _span_of_all(len(x)) if starts is None else starts, out)
+        self._panels.multiply(x, self._bias, _span_of_all(len(x)) if starts is None else starts, out)
         return out if self._unpadded is None else take_columns(self._launcher, out, self._unpadded)
 
     def look_up(self, indices: Array) -> Array:
-        return self.panels.look_up(indices)
+        return self._panels.look_up(indices)
 
 
 class PackedHeadMatrices:
     def __init__(self, weights: torch.Tensor, arena: Arena, launcher: Launcher) -> None:
         self._heads, self._launcher = len(weights), launcher
-        self._matrices = PackedMatrix(weights[0], None, arena, launcher, len(weights))
+        self._matrices = PackedMatrix(weights[0], arena, launcher, len(weights))
+        self.put(weights)
+
+    def put(self, weights: torch.Tensor) -> None:
         for head, weight in enumerate(weights):
-            self._matrices.panels.put(head, weight.contiguous())
+            self._matrices.put(weight.contiguous(), None, head)
 
     def multiply(self, x: Array) -> Array:
         by_head, by_token, starts = _head_orders(len(x), self._heads)
@@ -91,18 +95,21 @@ class PackedMixture:
     ) -> None:
         self._experts, self._activate, self._launcher = experts, activate, launcher
         self._rule = bool(experts.renormalise), experts.by_sigmoid, *experts.groups
-        self._bias, self._gains = (
-            np.full(experts.total, plain) if given is None else given.double().numpy()
-            for given, plain in ((extras.choice_bias, 0.0), (extras.gains, 1.0))
-        )
-        for index, (gate_up, down) in enumerate(weights):
-            if not index:
-                self._gate_up, self._down = (
-                    PackedMatrix(one, bias, arena, launcher, experts.total)
-                    for one, bias in ((gate_up, extras.gate_up_bias), (down, extras.down_bias))
-                )
-            self._gate_up.panels.put(index, gate_up)
-            self._down.panels.put(index, down)
+        self._bias, self._gains = np.zeros(experts.total), np.ones(experts.total)
+        self._arena, self._matrices = arena, list[PackedMatrix]()  # Gate and up, and then down.
+        self.put(experts, weights, extras)
+
+    def put(self, experts: Experts, weights: ExpertWeights, extras: ExpertExtras) -> None:
+        for own, given in ((self._bias, extras.choice_bias), (self._gains, extras.gains)):
+            if given is not None:
+                own[:] = given.double().numpy()
+        for index, pair in enumerate(weights):
+            if not self._matrices:
+                self._matrices = [
+                    PackedMatrix(one, self._arena, self._launcher, experts.total) for one in pair
+                ]
+            for matrix, weight, bias in zip(self._matrices, pair, extras[2:], strict=True):
+                matrix.put(weight, None if bias is None else bias[index], index)
 
     def mix(self, x: Array, scores: Array) -> Array:
         experts, empty, call = self._experts, self._launcher.empty, self._launcher.call
@@ -119,8 +126,8 @@ class PackedMixture:
             tokens,
             starts,
         )
-        gate_up = self._gate_up.multiply(take_rows(self._launcher, x, tokens), starts)
+        gate_up = self._matrices[0].multiply(take_rows(self._launcher, x, tokens), starts)
         hidden = self._activate(gate_up, experts.activation)
         out = empty(*x.shape)
-        call(writer(kernels.combine), self._down.multiply(hidden, starts), weights, places, out)
+        call(writer(kernels.combine), self._matrices[1].multiply(hidden, starts), weights, places, out)
         return out

@@ -45,7 +45,10 @@ def _most_likely(logits: Any) -> int:
 
 
 @helper
-def _draw(logits: Any, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float) -> int:
+def _draw(
+    logits: Any, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
+) -> tuple[int, float]:
+    """Also gives the least logit that the filters kept."""
     vocabulary = len(logits)
     weights = np.empty((vocabulary + LANES - 1) & -LANES, np.float32)
     for token in range(len(weights)):
@@ -57,23 +60,24 @@ def _draw(logits: Any, temperature: float, top_k: float, top_p: float, min_p: fl
         floor = max(floor, _highest_floor(weights, top_p * _amount_above(weights, floor, False), False))
     floor = max(floor, np.float32(min_p))
 
-    total = 0.0
+    total, cutoff = 0.0, np.inf
     for token in range(vocabulary):
         total += weights[token] if weights[token] >= floor else 0.0
+        cutoff = min(cutoff, logits[token] if weights[token] >= floor else np.inf)
     passed = 0.0
     for token in range(vocabulary):
         passed += weights[token] if weights[token] >= floor else 0.0
         if passed > uniform * total:
-            return token
-    return 0  # Only logits that hold no finite number get here.
+            return token, cutoff
+    return 0, cutoff  # Only logits that hold no finite number get here.
 
 
-def sample(logits: Any, draws: Any, out: Any, part: int, parts: int) -> None:
+def sample(logits: Any, draws: Any, out: Any, cutoffs: Any, part: int, parts: int) -> None:
     """A row of `draws` is a `Draw`'s fields."""
     for row in range(*share(len(logits), part, parts)):
         if draws[row, 0] == 0:
-            out[row] = _most_likely(logits[row])
+            out[row], cutoffs[row] = _most_likely(logits[row]), -np.inf
         else:
-            out[row] = _draw(
+            out[row], cutoffs[row] = _draw(
                 logits[row], draws[row, 0], draws[row, 1], draws[row, 2], draws[row, 3], draws[row, 4]
             )

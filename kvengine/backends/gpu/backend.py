@@ -17,6 +17,7 @@ from kvengine.backends.gpu.launch import INTERPRETED, launch
 from kvengine.backends.gpu.lora import TritonLora
 from kvengine.backends.gpu.matrix import TunedMatrix
 from kvengine.backends.gpu.mixture import TunedMixture
+from kvengine.backends.gpu.offloading import Offloading
 from kvengine.backends.gpu.recurrent_cache import RecurrentCache
 from kvengine.backends.gpu.stack import Stack
 from kvengine.backends.gpu.tuning_cache import TuningCache
@@ -37,6 +38,7 @@ class TritonBackend(Backend[Tensor]):
         # The interpreter's bfloat16 products are wrong.
         self.dtype = torch.float32 if INTERPRETED and dtype == torch.bfloat16 else dtype
         self.device, self._fp8_activations = device, fp8_activations
+        self._offloading = Offloading(device)
         self._times = TuningCache.of(device, deterministic=deterministic)
         self.tuner = Autotuner(device, self._times, deterministic=deterministic)
 
@@ -63,6 +65,12 @@ class TritonBackend(Backend[Tensor]):
         compiler = self.tuner.deterministic and triton.__version__
         return [KERNEL_REVISION, self._fp8_activations, compiler, references]
 
+    def sleep(self) -> None:
+        self._offloading.offload()
+
+    def wake(self) -> None:
+        self._offloading.restore()
+
     def end_tuning(self) -> None:
         self.tuner.close()
 
@@ -72,6 +80,7 @@ class TritonBackend(Backend[Tensor]):
     def matrix(self, weight: Weight, bias: Tensor | None) -> TunedMatrix:
         stack = Stack(1, weight, self.dtype, self.device.torch)
         stack.put(0, weight)
+        self._offloading.weights += stack.memory
         bias = None if bias is None else bias.to(self.device.torch, self.dtype)
         takes_fp8 = self._fp8_activations and stack.kind == "fp8"
         return TunedMatrix(stack, bias, self.device, self.tuner, takes_fp8=takes_fp8)
@@ -83,26 +92,37 @@ class TritonBackend(Backend[Tensor]):
         self, experts: Experts, weights: ExpertWeights, extras: ExpertExtras = NO_EXTRAS
     ) -> TunedMixture:
         fp8 = self._fp8_activations
-        return TunedMixture(
+        mixture = TunedMixture(
             experts, weights, extras, self.device, self.dtype, self.tuner, fp8_activations=fp8
         )
+        self._offloading.weights += mixture.memory
+        return mixture
 
     def head_matrices(self, weights: Tensor) -> HeadMatrices:
-        return HeadMatrices(weights, self.dtype, self.device.torch)
+        matrices = HeadMatrices(weights, self.dtype, self.device.torch)
+        self._offloading.weights += matrices.memory
+        return matrices
 
     def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TritonLora:
         return TritonLora(values, table, most_rank)
 
     def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(slots, capacity, dtype=self.dtype, device=self.device.torch)
+        self._offloading.weights.append(
+            values := torch.empty(slots, capacity, dtype=self.dtype, device=self.device.torch)
+        )
+        return values
 
     def cache(
         self, group: CacheGroup[Any], dtype: torch.dtype, block_size: int, num_blocks: int, drafts: int = 0
     ) -> PagedCache | RecurrentCache:
         if isinstance(group.mixer, Recurrent):
-            return RecurrentCache(group, self.dtype, num_blocks, drafts, self.device)
+            states = RecurrentCache(group, self.dtype, num_blocks, drafts, self.device)
+            self._offloading.pools.append(states.states)
+            return states
         tiler = tuned_tiler(group, self.dtype, dtype, block_size, self.device, self.tuner)
-        return paged_cache(group, dtype, block_size, num_blocks, self.device, tiler)
+        cache = paged_cache(group, dtype, block_size, num_blocks, self.device, tiler)
+        self._offloading.pools += cache.memory
+        return cache
 
     def as_input(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
@@ -162,11 +182,23 @@ class TritonBackend(Backend[Tensor]):
         grid = len(rows), cdiv(vocabulary, run)
         launch(sampling.apply_masks, grid, logits, rows, masks, VOCABULARY=vocabulary, RUN=run)
 
-    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        """A row of `draws` is a `Draw`'s fields."""
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> Tensor:
+        """A row of `draws` is a `Draw`'s fields. Returns the least logit that each row's filters kept."""
         rows, vocabulary = logits.shape
         run = min(8192, next_power_of_2(vocabulary))
-        launch(sampling.sample, (rows,), logits, draws, out, VOCABULARY=vocabulary, RUN=run, num_warps=16)
+        cutoffs = logits.new_empty(rows, dtype=torch.float32)
+        launch(
+            sampling.sample,
+            (rows,),
+            logits,
+            draws,
+            out,
+            cutoffs,
+            VOCABULARY=vocabulary,
+            RUN=run,
+            num_warps=16,
+        )
+        return cutoffs
 
 
 def _by_columns(kernel: Any, x: Tensor, *arguments: Any) -> None:

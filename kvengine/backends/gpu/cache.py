@@ -43,6 +43,7 @@ class PagedCache:
         self._peak, storage = KV_PEAKS.get(dtype), torch.uint8 if dtype == torch.float8_e4m3fn else dtype
         self._kv = torch.empty(shape, dtype=storage, device=device.torch)
         self._scales = torch.empty(*shape[:-1], 1, device=device.torch) if self._peak else None
+        self.memory = [self._kv] if self._scales is None else [self._kv, self._scales]
         scales = [None] * group.layers if self._scales is None else self._scales.unbind()
         self.layers = list(zip(self._kv.unbind(), scales, strict=True))
         self._frequencies, self._rope_scales = (
@@ -92,6 +93,8 @@ class PagedCache:
         )
 
     def _copy(self, blocks: Sequence[int], region: KvRegion, data: Tensor, *, into_pool: bool) -> None:
+        if not self._kv.untyped_storage().nbytes():  # A stalled transfer may outlast its sequence.
+            raise RuntimeError("the worker is asleep")
         slots = self.device.upload(torch.from_numpy(slots_of(blocks, region.tokens, self._block_size)))
         wired = data.view(self._kv.dtype).view(*self.geometry.shape(region)[:-1], -1)
         parts = [(self._kv, wired)]

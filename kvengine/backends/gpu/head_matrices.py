@@ -13,6 +13,10 @@ _COLUMNS, _DEPTH = 64, 64
 class HeadMatrices:
     def __init__(self, weights: Tensor, dtype: torch.dtype, place: torch.device) -> None:
         self._weights = weights.to(place, dtype, copy=True, memory_format=torch.contiguous_format)
+        self.memory = [self._weights]
+
+    def put(self, weights: Tensor) -> None:
+        self._weights.copy_(weights)
 
     def multiply(self, x: Tensor) -> Tensor:
         (heads, outputs, inputs), rows = self._weights.shape, 64

@@ -14,7 +14,7 @@ from kvengine.backends.gpu.launch import launch
 from kvengine.backends.gpu.stack import INT4_INPUTS, INT4_OUTPUTS, Stack
 from kvengine.backends.gpu.tilings import Tiling
 from kvengine.platform.device import Device
-from kvengine.quantization.matrices import RUN
+from kvengine.quantization.matrices import RUN, Weight
 
 # A matrix is widened in slabs of this many values, so that it needs little memory.
 _SLAB_VALUES = 1 << 26
@@ -33,6 +33,11 @@ class TunedMatrix:
         self.takes_fp8 = takes_fp8
         self.name = f"{stack}{', FP8 inputs' * takes_fp8}{', with a bias' * (bias is not None)}"
         self._arrivals = stack.values.new_zeros(_MOST_PROGRAMS * device.processors, dtype=torch.int32)
+
+    def put(self, weight: Weight, bias: Tensor | None) -> None:
+        self._stack.put(0, weight)
+        if self._bias is not None and bias is not None:
+            self._bias.copy_(bias)
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.multiply_prepared(quantised(x) if self.takes_fp8 else Activations(x))

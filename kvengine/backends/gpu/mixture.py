@@ -1,6 +1,7 @@
 """One layer's experts on a GPU, and the candidates for their grouped products."""
 
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +47,9 @@ class TunedMixture:
         self._extras = ExpertExtras(
             *(None if one is None else one.to(device.torch, torch.float32) for one in extras)
         )
-        for index, pair in enumerate(weights):
-            if not index:
-                self._gate_up, self._down = (Stack(experts.total, one, dtype, device.torch) for one in pair)
-            self._gate_up.put(index, pair[0])
-            self._down.put(index, pair[1])
+        first = next(pairs := iter(weights))
+        self._gate_up, self._down = (Stack(experts.total, one, dtype, device.torch) for one in first)
+        self._put_matrices(chain([first], pairs))
         self._stacks = self._gate_up, self._down
         self._takes_fp8 = fp8_activations and all(one.kind == "fp8" for one in self._stacks)
         # A value that is rounded to 16 bits on its way to FP8 may take the next code.
@@ -62,6 +61,21 @@ class TunedMixture:
             "PADDED": next_power_of_2(experts.total),
             "CHOSEN": experts.chosen,
         }
+
+    @property
+    def memory(self) -> list[Tensor]:
+        return self._gate_up.memory + self._down.memory
+
+    def put(self, experts: Experts, weights: ExpertWeights, extras: ExpertExtras) -> None:
+        for own, given in zip(self._extras, extras, strict=True):
+            if own is not None and given is not None:
+                own.copy_(given)
+        self._put_matrices(weights)
+
+    def _put_matrices(self, weights: ExpertWeights) -> None:
+        for index, (gate_up, down) in enumerate(weights):
+            self._gate_up.put(index, gate_up)
+            self._down.put(index, down)
 
     def mix(self, x: Tensor, scores: Tensor) -> Tensor:
         return self._tuner.best(self, len(x)).run(self, x, scores) if len(x) else x

@@ -1,6 +1,5 @@
 """The pool of recurrent state on a GPU."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,11 +52,8 @@ class RecurrentCache(StatePool):
         where, saved = (self._no_positions, spans), self._saved
         self._convolve(saved[0], None, where, None, 0)
         if self._rates:  # With an output, so that it is the very code that decodes.
-            self._delta_rule(saved[1], saved[2], self._all_rates, where, torch.empty_like(saved[1][0]), 0)
-
-    @cached_property
-    def _all_rates(self) -> Tensor:
-        return torch.stack([self._rates[layer] for layer in range(len(self._rates))])
+            rates = torch.stack([self._rates[layer] for layer in range(len(self._rates))])
+            self._delta_rule(saved[1], saved[2], rates, where, torch.empty_like(saved[1][0]), 0)
 
     def _result(self, operation: str, like: Tensor, width: int) -> Tensor:
         if operation not in self._results:  # Zeros keep a graph's padding tokens alike.

@@ -43,6 +43,17 @@ def _highest_floor(
 
 
 @triton.jit
+def _least_kept(row, peak, sharpness, floor, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
+    least = tl.full((RUN,), float("inf"), tl.float32)
+    for first in range(0, VOCABULARY, RUN):
+        is_kept = _weights(row, first, peak, sharpness, floor, VOCABULARY, RUN) > 0
+        least = tl.minimum(
+            least, tl.load(row + first + tl.arange(0, RUN), is_kept, float("inf")).to(tl.float32)
+        )
+    return tl.min(least)
+
+
+@triton.jit
 def apply_masks(logits, rows, masks, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
     """Writes -inf over each token whose bit is clear. It reads no logit."""
     index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
@@ -52,7 +63,8 @@ def apply_masks(logits, rows, masks, VOCABULARY: tl.constexpr, RUN: tl.constexpr
 
 
 @triton.jit
-def sample(logits, draws, out, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
+def sample(logits, draws, out, cutoffs, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
+    """`cutoffs` gets the least logit that each row's filters kept."""
     index = tl.program_id(0).to(tl.int64)
     row, draw = logits + index * VOCABULARY, draws + index * 5
     temperature, top_k, top_p = tl.load(draw), tl.load(draw + 1), tl.load(draw + 2)
@@ -66,6 +78,7 @@ def sample(logits, draws, out, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
         peaks = tl.where(values > peaks, values, peaks)
     peak = tl.max(peaks)
     choice = tl.min(tl.where(peaks == peak, peak_tokens, VOCABULARY - 1))
+    cutoff = tl.full((), float("-inf"), tl.float32)
 
     if temperature > 0:
         sharpness, floor = 1 / temperature, tl.full((), 0, tl.float32)
@@ -75,6 +88,8 @@ def sample(logits, draws, out, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
             needed = top_p * _amount_above(row, peak, sharpness, floor, False, VOCABULARY, RUN)
             floor = tl.maximum(floor, _highest_floor(row, peak, sharpness, needed, False, VOCABULARY, RUN))
         floor = tl.maximum(floor, min_p)
+        if floor > 0:
+            cutoff = _least_kept(row, peak, sharpness, floor, VOCABULARY, RUN)
 
         # The last kept token that starts at or before the target, so rounding cannot miss them all.
         remaining = uniform * _amount_above(row, peak, sharpness, floor, False, VOCABULARY, RUN)
@@ -86,3 +101,4 @@ def sample(logits, draws, out, VOCABULARY: tl.constexpr, RUN: tl.constexpr):
                 choice = tl.where(last >= 0, last, choice)
                 remaining -= tl.sum(weights)
     tl.store(out + index, choice)
+    tl.store(cutoffs + index, cutoff)

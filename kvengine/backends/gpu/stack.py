@@ -43,6 +43,10 @@ class Stack:
         form = f"{self.kind}, groups of {self.group or self.inputs}, for " if self.kind else ""
         return f"{self.outputs} x {self.inputs} in {form}{str(self.dtype).removeprefix('torch.')}"
 
+    @property
+    def memory(self) -> list[Tensor]:
+        return [self.values] if self.scales is None else [self.values, self.scales]
+
     def put(self, index: int, weight: Weight) -> None:
         if isinstance(weight, Tensor):
             self.values[index] = weight

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -67,8 +69,12 @@ def mix(
 
 class TorchMatrix:
     def __init__(self, weight: Weight, bias: Tensor | None, *, takes_fp8: bool = False) -> None:
+        self._takes_fp8 = takes_fp8
+        self.put(weight, bias)
+
+    def put(self, weight: Weight, bias: Tensor | None) -> None:
         self._weight = weight.to(torch.float32, copy=True) if isinstance(weight, Tensor) else weight.float()
-        self._bias, self._takes_fp8 = None if bias is None else bias.float(), takes_fp8
+        self._bias = None if bias is None else bias.float()
 
     def multiply(self, x: Tensor) -> Tensor:
         return functional.linear(rounded_to_fp8(x) if self._takes_fp8 else x, self._weight, self._bias)
@@ -77,10 +83,16 @@ class TorchMatrix:
         return self._weight[indices]
 
 
-class TorchMixture(NamedTuple):
+@dataclass
+class TorchMixture:
     experts: Experts
     extras: ExpertExtras
     matrices: list[list[TorchMatrix]]
+
+    def put(self, experts: Experts, weights: ExpertWeights, extras: ExpertExtras) -> None:
+        self.extras = extras
+        for matrix, weight in zip(chain(*self.matrices), chain(*weights), strict=True):
+            matrix.put(weight, None)
 
     def mix(self, x: Tensor, scores: Tensor) -> Tensor:
         return mix(self.experts, x, scores, self.extras, self.matrices.__getitem__)
@@ -88,6 +100,9 @@ class TorchMixture(NamedTuple):
 
 class TorchHeadMatrices(NamedTuple):
     weights: Tensor
+
+    def put(self, weights: Tensor) -> None:
+        self.weights.copy_(weights)
 
     def multiply(self, x: Tensor) -> Tensor:
         return torch.einsum("thi,hoi->tho", x.view(len(x), len(self.weights), -1), self.weights).flatten(1)
@@ -175,13 +190,14 @@ class TorchBackend(Backend[Tensor]):
         scales = (squares / (counts := torch.tensor(widths)) / ranks + epsilon).rsqrt()
         x[:, : sum(widths)] *= scales.repeat_interleave(counts, 1) * weights.flatten()
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], Tensor]:
+        rows = [_sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+        return [token for token, _ in rows], torch.tensor([cutoff for _, cutoff in rows])
 
 
-def _sample_row(logits: Tensor, draw: Draw) -> int:
+def _sample_row(logits: Tensor, draw: Draw) -> tuple[int, float]:
     if draw.temperature == 0:
-        return int(logits.argmax())
+        return int(logits.argmax()), -torch.inf
     weights = ((logits.double() - logits.max()) / draw.temperature).exp()
     ranked = weights.sort(descending=True).values
     if draw.top_k:
@@ -189,4 +205,6 @@ def _sample_row(logits: Tensor, draw: Draw) -> int:
     mass = ranked.cumsum(0)
     floor = max(float(ranked[torch.searchsorted(mass, draw.top_p * mass[-1])]), draw.min_p)
     passed = weights.where(weights >= floor, 0).cumsum(0)
-    return int(torch.searchsorted(passed, draw.uniform * passed[-1], right=True))
+    return int(torch.searchsorted(passed, draw.uniform * passed[-1], right=True)), float(
+        logits[weights >= floor].min()
+    )

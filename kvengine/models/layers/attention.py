@@ -11,7 +11,7 @@ from kvengine.models.parts import SIGMOID, Attention
 
 class AttentionLayer(Generic[Array]):
     def __init__(self, own: Attention, layer: Builder[Array]) -> None:
-        self._own, build, ops = own, layer.within("self_attn"), layer.ops
+        self._own, build = own, layer.within("self_attn")
         self._build: Builder[Array] = build
         names = ["q_proj", "k_proj", "k_proj" if own.values_from_keys else "v_proj"]
         stores, size, order = own.kv_from is None, own.head_size, _rotary_order(own)
@@ -25,7 +25,7 @@ class AttentionLayer(Generic[Array]):
         self._qkv: Product[Array] = matrices[0]
         self._gate: Product[Array] | None = matrices[1] if own.has_gate else None
         self.out: Product[Array] = build.matrix("o_proj", is_term=True)
-        self._sinks: Array | None = ops.array(build.floats("sinks")) if own.has_sinks else None
+        self._sinks: Array | None = build.array(build.floats("sinks")) if own.has_sinks else None
         self._norms: Array | None = None
         if own.norms:
             norms = [
@@ -33,7 +33,7 @@ class AttentionLayer(Generic[Array]):
                 for name in ("q_norm", "k_norm" if stores else "q_norm")
             ]
             norms += [torch.ones_like(norms[0])] * (own.norms == "head and value")
-            self._norms = ops.array(torch.cat(norms)[:, order])
+            self._norms = build.array(torch.cat(norms)[:, order])
 
     def mix(self, x: NormInput[Array], cache: AttentionCache[Array], layer: int) -> Array:
         ops = self._build.ops

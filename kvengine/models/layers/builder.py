@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvengine.distributed.group import Group
+from kvengine.models.holdings import Holder
 from kvengine.models.layers.linear import matrix_of
 from kvengine.models.layers.lora import Lora
 from kvengine.models.loader.weights import Weights
@@ -22,11 +23,15 @@ class Builder(Generic[Array]):
     weights: Weights
     ops: Backend[Array]
     group: Group
+    holder: Holder
     lora: Lora[Array] | None = None
     prefix: str = "model."
 
     def within(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def array(self, values: Tensor) -> Array:
+        return self.holder.hold(self.ops.array, values)
 
     def floats(self, name: str) -> Tensor:
         """Never rounded to the model's dtype."""
@@ -36,7 +41,7 @@ class Builder(Generic[Array]):
         return self.weights.read(f"{self.prefix}{name}.weight").float() + self.spec.norm_offset
 
     def norm(self, name: str) -> Array:
-        return self.ops.array(self.norm_weight(name))
+        return self.array(self.norm_weight(name))
 
     def weight(self, *names: str) -> Weight:
         return self.weights.matrix(*map(self.name_of, names))
@@ -52,7 +57,7 @@ class Builder(Generic[Array]):
 
     def matrix(self, *names: str, is_term: bool = False) -> Product[Array]:
         return self._adapted(
-            matrix_of(self.ops, self.weight(*names), self.bias(*names, is_term=is_term)), names
+            matrix_of(self.ops, self.holder, self.weight(*names), self.bias(*names, is_term=is_term)), names
         )
 
     def matrices(self, names: list[str], *rows: Tensor) -> list[Product[Array]]:
@@ -60,7 +65,9 @@ class Builder(Generic[Array]):
         weight, bias = self.weight(*names), self.bias(*names)
         return [
             self._adapted(
-                matrix_of(self.ops, rows_of(weight, own), None if bias is None else bias[own]), names, own
+                matrix_of(self.ops, self.holder, rows_of(weight, own), None if bias is None else bias[own]),
+                names,
+                own,
             )
             for own in map(torch.flatten, rows)
         ]
@@ -69,7 +76,7 @@ class Builder(Generic[Array]):
         self, name: str, weight: Tensor, rows: Tensor, *, is_transposed: bool = False
     ) -> Product[Array]:
         """Each head has `rows[head]` of that module's weight."""
-        base = self.ops.head_matrices(weight[rows].mT if is_transposed else weight[rows])
+        base = self.holder.hold(self.ops.head_matrices, weight[rows].mT if is_transposed else weight[rows])
         if not self.lora:
             return base
         return self.lora.beside_heads(base, self.name_of(name), rows, is_transposed=is_transposed)

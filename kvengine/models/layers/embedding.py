@@ -25,7 +25,9 @@ class TokenMatrix(Generic[Array]):
             [vocabulary_layout(spec).span(one) for one in ranks_of(group.rank.tp_size)],
         )
         # Ranks can exchange only tensors of one size.
-        self._own: Matrix[Array] = matrix_of(ops, with_rows(weight, max(map(len, self._runs))), None)
+        self._own: Matrix[Array] = matrix_of(
+            ops, build.holder, with_rows(weight, max(map(len, self._runs))), None
+        )
 
     def as_embedding(self, lora: Lora[Array] | None, name: str) -> Product[Array]:
         """A look-up is the product with one-hot rows."""

@@ -4,16 +4,17 @@ from typing import Generic
 
 import torch
 
+from kvengine.models.holdings import Holder
 from kvengine.models.ops import Array, Backend, ExpertWeights, Matrix
 from kvengine.quantization.matrices import Quantised, Weight
 from kvrelay.errors import StartupError
 
 
 class _Reordered(Generic[Array]):
-    def __init__(self, ops: Backend[Array], matrix: Matrix[Array], columns: torch.Tensor) -> None:
+    def __init__(self, ops: Backend[Array], matrix: Matrix[Array], columns: Array) -> None:
         self._ops: Backend[Array] = ops
         self._matrix: Matrix[Array] = matrix
-        self._columns: Array = ops.view(columns)
+        self._columns: Array = columns
 
     def multiply(self, x: Array) -> Array:
         return self._matrix.multiply(self._ops.take_columns(x, self._columns))
@@ -22,10 +23,12 @@ class _Reordered(Generic[Array]):
         raise NotImplementedError("embeddings are always in order")
 
 
-def matrix_of(ops: Backend[Array], weight: Weight, bias: torch.Tensor | None) -> Matrix[Array]:
-    matrix = ops.matrix(weight, bias)
+def matrix_of(
+    ops: Backend[Array], holder: Holder, weight: Weight, bias: torch.Tensor | None
+) -> Matrix[Array]:
+    matrix = holder.hold(ops.matrix, weight, bias)
     if isinstance(weight, Quantised) and weight.columns is not None:
-        return _Reordered(ops, matrix, weight.columns)
+        return _Reordered(ops, matrix, holder.hold(ops.view, weight.columns.clone()))
     return matrix
 
 

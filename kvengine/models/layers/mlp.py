@@ -58,7 +58,7 @@ class MlpBesideExperts(Generic[Array]):
         self._router: Product[Array] = build.matrix(experts.router)
         self._mixture: Mixture[Array] = _mixture(build, experts)
         self._norms: list[Array] = [
-            build.ops.array(build.floats("router.scale") / build.spec.hidden_size**0.5),
+            build.array(build.floats("router.scale") / build.spec.hidden_size**0.5),
             *(
                 build.norm(name)
                 for name in (
@@ -93,4 +93,4 @@ def _mixture(build: Builder[Array], experts: Experts) -> Mixture[Array]:
         biases(slice(2, 3), is_term=True),
     )
     pairs = ((build.weight(gate, up), build.weight(down)) for gate, up, down in each)
-    return build.ops.mixture(experts, alike(pairs), extras)
+    return build.holder.hold(build.ops.mixture, experts, alike(pairs), extras)

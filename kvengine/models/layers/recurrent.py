@@ -12,9 +12,7 @@ from kvengine.models.parts import PRODUCT, SILU, GatedDeltaNet, ShortConv
 def _taps(build: Builder[Array], name: str) -> Array:
     """`[tap, channel]`, oldest first, and then the bias."""
     taps, bias = build.floats(f"{name}.weight")[:, 0].T, build.bias(name)
-    return build.ops.array(
-        torch.cat([taps, torch.zeros_like(taps[:1]) if bias is None else bias[None].float()])
-    )
+    return build.array(torch.cat([taps, torch.zeros_like(taps[:1]) if bias is None else bias[None].float()]))
 
 
 class ConvLayer(Generic[Array]):
@@ -50,10 +48,8 @@ class DeltaNetLayer(Generic[Array]):
             ]
         self._inward: list[Product[Array]] = inward
         self._taps: Array = _taps(build, "conv1d")
-        self._rates: Array = build.ops.array(
-            torch.stack([build.floats("A_log").exp(), build.floats("dt_bias")])
-        )
-        self._norm: Array = build.ops.array(build.floats("norm.weight"))  # This one has no offset.
+        self._rates: Array = build.array(torch.stack([build.floats("A_log").exp(), build.floats("dt_bias")]))
+        self._norm: Array = build.array(build.floats("norm.weight"))  # This one has no offset.
         self.out: Product[Array] = build.matrix("out_proj", is_term=True)
 
     def mix(self, x: NormInput[Array], cache: RecurrentCache[Array], layer: int) -> Array:

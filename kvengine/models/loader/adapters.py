@@ -22,6 +22,7 @@ from kvrelay.files import read_text
 
 WEIGHTS, _PICKLE, _TOKENIZER = "adapter_model.safetensors", "adapter_model.bin", "tokenizer.json"
 FILES = ADAPTER, WEIGHTS, _TOKENIZER
+_FLOATS = {"F32", "F16", "BF16"}
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # With an embedding among the targets, PEFT also saves the base model's own.
 _COPY = re.compile(r"(?:base_model\.model\.)?(.*(?:embed_tokens|lm_head))(?:\.base_layer)?\.weight")
@@ -78,7 +79,8 @@ class AdapterFiles:
     """Making it checks the config and the tensors' headers."""
 
     def __init__(self, folder: Path, base: Path, shape: ModelShape, max_rank: int) -> None:
-        self._folder, self._config = folder, _read_config(folder)
+        self._folder, self._config, self._base, self._shape = folder, _read_config(folder), base, shape
+        self._copies: dict[str, Header] = {}
         if not (folder / WEIGHTS).is_file():
             if (folder / _PICKLE).exists():
                 raise StartupError(
@@ -99,6 +101,31 @@ class AdapterFiles:
     @property
     def base_name(self) -> str:
         return str(self._config.get("base_model_name_or_path") or "")
+
+    def check_copies(self) -> None:
+        """PEFT would load them, so any that it has of the embeddings must be the base model's own."""
+        shards = Shards(self._base)
+        own = canonical(shards.headers(shards.names(None)), self._shape) if self._copies else {}
+        for name, copy in self._copies.items():
+            original = own.get(name) or (own.get(EMBEDDING) if self._shape.tied_embeddings else None)
+            if not original or original.dtype not in _FLOATS:  # Dummy or quantised weights cannot tell.
+                continue
+            with (
+                explained(f"cannot read {self._folder / WEIGHTS}"),
+                safe_open(self._folder / WEIGHTS, "pt") as theirs,
+                safe_open(self._base / original.file, "pt") as ours,
+            ):
+                runs = zip(
+                    theirs.get_tensor(copy.name).split(1024),
+                    ours.get_tensor(original.name).split(1024),
+                    strict=True,
+                )
+                # It may have been saved in another format.
+                if not all(torch.allclose(a.float(), b.float(), 2**-7, 1e-6) for a, b in runs):
+                    raise StartupError(
+                        f"{self._folder / WEIGHTS} has its own {name}, which is not this model's: it is for "
+                        "another base model, or has trained or new tokens, which are not supported"
+                    )
 
     def read(self) -> tuple[str, dict[str, Factors]]:
         """Also gives its id: a hash of these very values, whatever happens to the files meanwhile."""
@@ -129,8 +156,9 @@ class AdapterFiles:
         if unpaired := pairs["A"].keys() ^ pairs["B"].keys():
             raise StartupError(f"{path} has only one of lora_A and lora_B for {min(unpaired)}")
         every_a, every_b, copies = (canonical(headers, shape, is_whole=False) for headers in pairs.values())
-        for name, header in copies.items():
-            if name in allowed and header.shape[:1] != allowed[name].shape[:1]:
+        self._copies = {name: header for name, header in copies.items() if name in allowed}
+        for name, header in self._copies.items():
+            if header.shape[:1] != allowed[name].shape[:1]:
                 sizes = f"{header.shape[0]} tokens, and the model has {shape.vocab_size}"
                 raise StartupError(f"{path} is for {sizes}; new tokens are not supported")
         for name, a in every_a.items():
@@ -146,7 +174,7 @@ class AdapterFiles:
                     f"{path} is for another base model: its A and B for {module} are {a.shape} and "
                     f"{b.shape}, and this model's has {inputs} inputs and {outputs} outputs"
                 )
-            if {a.dtype, b.dtype} - {"F32", "F16", "BF16"}:
+            if {a.dtype, b.dtype} - _FLOATS:
                 raise StartupError(f"{module} in {path} is not in F32, F16 or BF16")
             yield name, _Module(a, b, self._scale(a.name, rank))
 

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from kvengine.distributed.group import Group
 from kvengine.distributed.ranks import SOLE, Rank
 from kvengine.models.architectures import MLP
 from kvengine.models.loader.checks import check_config, check_tensors, parts_by_matrix
@@ -59,8 +59,11 @@ class Weights(ABC):
         """All the ranks' parts."""
 
     @abstractmethod
-    def fingerprint(self, group: Group) -> str:
-        """Identifies the values that all the ranks have read, whatever their number."""
+    def fingerprint(self, collect: Callable[[int], list[int]]) -> str:
+        """Identifies the values that all the ranks have read, whatever their number.
+
+        `collect` takes this rank's part of it, and gives every rank's.
+        """
 
     def matrix(self, *names: str) -> Weight:
         """Several make one, with the outputs of all."""
@@ -134,8 +137,8 @@ class Checkpoint(Weights):
                 self._add_to_digest(f"{name} {unit}", piece)
         return tensor if as_saved else tensor.to(self._cast or tensor.dtype)
 
-    def fingerprint(self, group: Group) -> str:
-        total = sum(group.collect(self._digest % _DIGESTS))
+    def fingerprint(self, collect: Callable[[int], list[int]]) -> str:
+        total = sum(collect(self._digest % _DIGESTS))
         self._files.check_all()  # Every rank has finished, so this covers the others' reads too.
         return f"{total % _DIGESTS:016x}"
 
@@ -205,7 +208,7 @@ class DummyWeights(Weights):
         whole = torch.empty(layout.shape, dtype=self.dtype, device=self._device)
         return whole.uniform_(-bound, bound, generator=generator)
 
-    def fingerprint(self, group: Group) -> str:
+    def fingerprint(self, collect: Callable[[int], list[int]]) -> str:
         return f"dummy on {self._device.type}"  # Each kind of device has its own generator.
 
 

@@ -99,6 +99,7 @@ class MessageShaper(BlockShaper):
             "content": content,
             "usage": self._usage(),
             "seed": self._reply.choices[0].prompt.sampling.seed,
+            "system_fingerprint": self._reply.fingerprint,
         }
 
     def _usage(self) -> Json:

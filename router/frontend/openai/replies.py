@@ -53,14 +53,18 @@ class Shaper:
 
     def whole_end(self) -> bytes:
         rest = {"usage": _usage(self._reply), "seed": self._reply.choices[0].prompt.sampling.seed}
-        return b"]," + self._chat_prompt + orjson.dumps(rest | self._fingerprint()).removeprefix(b"{")
+        return (
+            b"],"
+            + self._chat_prompt
+            + orjson.dumps(rest | {"system_fingerprint": self._reply.fingerprint}).removeprefix(b"{")
+        )
 
     def event(self, part: Completion) -> bytes:
         chunk = self._head | {"choices": [choice := self._choice(part)]}
         if self._tells_of_prompt:
             (chunk if self._is_chat else choice).update(self._of_prompt(part))
         if part.finish_reason:
-            chunk |= {"seed": part.seed} | self._fingerprint(part.index)
+            chunk |= {"seed": part.seed, "system_fingerprint": part.system_fingerprint}
         if self._always_usage:
             chunk["usage"] = _usage(self._reply)
         return as_event(chunk)
@@ -69,10 +73,6 @@ class Shaper:
         if not self._ends_with_usage:
             return END_OF_STREAM
         return as_event(self._head | {"choices": [], "usage": _usage(self._reply)}) + END_OF_STREAM
-
-    def _fingerprint(self, index: int | None = None) -> _Json:
-        fingerprint = self._reply.fingerprint(index)
-        return {"system_fingerprint": fingerprint} if fingerprint else {}
 
     def _of_prompt(self, part: Completion) -> _Json:
         """Empty if an earlier part has told it."""

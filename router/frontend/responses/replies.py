@@ -155,6 +155,7 @@ class ResponseShaper(BlockShaper):
             "output_tokens_details": {"reasoning_tokens": self._reply.choices[0].reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
+        self._head["system_fingerprint"] = last.system_fingerprint
         if last.finish_reason != "length":
             return self._response("completed") | {"usage": counts}
         return self._response("incomplete") | {

@@ -93,6 +93,21 @@ def test_one_for_another_base_is_refused(saved, tmp_path, shape):
         id_of(saved, save_tiny_model(tmp_path, **shape))
 
 
+def test_a_saved_embedding_must_be_the_models_own(tiny, tmp_path):
+    def check():
+        AdapterFiles(tmp_path, tiny, shape_of(read_config(tiny)), 16).check_copies()
+
+    save_adapter(tiny, tmp_path, target_modules=["embed_tokens", "lm_head"])
+    check()
+    trained = load_file(tmp_path / WEIGHTS)[
+        name := "base_model.model.model.embed_tokens.base_layer.weight"
+    ].clone()
+    trained[260] += 0.01
+    edit_tensors(tmp_path, {name: trained})
+    with pytest.raises(StartupError, match=r"has its own model.embed_tokens"):
+        check()
+
+
 def test_routed_experts_are_refused(tmp_path):
     base = save_tiny_model(tmp_path / "base", **FAMILIES["minimax-m2"])
     adapter = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
@@ -125,6 +140,8 @@ def test_no_path_leads_out_of_the_root(saved, adapter):
     for path in (str(saved), f"../{saved.name}", "link", "files", "/nowhere"):
         with pytest.raises(StartupError, match="outside --lora-root"):
             locate(path, str(root))
+    with pytest.raises(StartupError, match="has no folder some/adapter"):
+        locate("some/adapter", str(root))
 
 
 def test_a_name_on_the_hub_is_pinned_to_its_commit(tiny, saved, adapter, monkeypatch):
@@ -133,6 +150,7 @@ def test_a_name_on_the_hub_is_pinned_to_its_commit(tiny, saved, adapter, monkeyp
         own = partial(snapshot_download, endpoint=hub.env["HF_ENDPOINT"], cache_dir=hub.env["HF_HOME"])
         monkeypatch.setattr("kvworker.lora.files.snapshot_download", own)
         assert (place := locate("some/adapter")) == ("some/adapter", "c" * 40)
+        assert locate("hf://some/adapter", str(tiny)) == place
         assert id_of(folder_of(*place), tiny) == id_of(saved, tiny)
         assert hub.downloaded == {ADAPTER, WEIGHTS}
         with pytest.raises(StartupError, match="some/other is not a folder, and the hub did not give it"):

@@ -31,7 +31,7 @@ def test_the_distribution_is_that_of_transformers(backend, temperature, top_k, t
 
     count, ops = 2000, backend()
     draws = [Draw(temperature, top_k, top_p, min_p, index / count) for index in range(count)]
-    shares = np.bincount(ops.sample(logits.repeat(count, 1), draws), minlength=37) / count
+    shares = np.bincount(ops.sample(logits.repeat(count, 1), draws)[0], minlength=37) / count
     np.testing.assert_allclose(shares, expected, atol=1.5 / count)
     assert not shares[expected == 0].any()
 
@@ -58,4 +58,4 @@ def test_draws_are_those_of_the_last_release():
 @pytest.mark.parametrize("params", [{"temperature": 1e-45}, {"temperature": 1e300, "top_k": 1}])
 def test_extreme_values_are_greedy(params):
     draw = draws_for(Sampling(max_tokens=1, seed=0, **params), 0)(0)
-    assert CpuBackend().sample(torch.tensor([[0, 2, 2.001, 1]]), [draw]) == [2]
+    assert CpuBackend().sample(torch.tensor([[0, 2, 2.001, 1]]), [draw])[0] == [2]

@@ -253,5 +253,10 @@ def test_sampling(vocabulary):
     logits[:, ::7] = -torch.inf
     logits[0, [3, vocabulary - 2]] = 99  # The first of a tie wins.
     out = torch.full((len(draws),), -1, dtype=torch.int32, device=DEVICE.torch)
-    TritonBackend(DEVICE, torch.float32, deterministic=False).sample(*moved(logits, torch.tensor(draws)), out)
-    assert out.tolist() == ORACLE.sample(logits, draws)
+    cutoffs = TritonBackend(DEVICE, torch.float32, deterministic=False).sample(
+        *moved(logits, torch.tensor(draws)), out
+    )
+    tokens, least = ORACLE.sample(logits, draws)
+    assert out.tolist() == tokens
+    filtered = [row for row, one in enumerate(draws) if one.top_k or one.top_p < 1 or one.min_p]
+    assert cutoffs[filtered].tolist() == least[filtered].tolist()

@@ -1,0 +1,1 @@
+"""Replacing a worker's weights in place, and putting it to sleep."""
