@@ -83,6 +83,8 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     tiers = [*pytest, "-m", "long", "-k", "triton", "tests/kvworker/tiers"]
     lora = [*pytest, "-m", "long or not long", "-k", "triton or graph", "tests/kvengine/models/test_lora.py"]
+    training = [*pytest, "-m", "long or not long", "-k", "triton"]
+    training += ["tests/kvworker/test_weight_updates.py", "tests/kvworker/test_logprobs_modes.py"]
     tests = [
         *pytest,
         "-n",
@@ -110,7 +112,7 @@ def parts(rehearse: bool, gpus: int = 0, model: Path | None = None) -> list[Part
         Part("deterministic long context", [*long, "--deterministic"], 90, targets={}),
         Part("split cluster", [*own, "hand-off"], 150),
         *[Part("tiers", tiers, 90)] * (not rehearse),
-        *[Part("LoRA", lora, 180)] * (not rehearse),
+        *[Part("LoRA", lora, 180), Part("training", training, 180)] * (not rehearse),
         *[Part("fp8 experts", [*experts, "--quantization", "fp8"], 150, targets={})] * (not rehearse),
         Part("transports", [*bench, "transports", shape, *options], 90, two_hosts),
         Part("quantised steps", [*own, "quantised"], 240),

@@ -18,13 +18,14 @@ from kvrelay.figures import print_table
 _PROMPT_TOKENS, _REPLY_TOKENS, _STREAMS = 8, 16, 256
 
 
-def _through_llm(llm: LLM, prompts: int, n: int) -> tuple[float, float]:
+def _through_llm(llm: LLM, prompts: int, n: int, kept: list[object]) -> tuple[float, float]:
     """Tokens a second, and the MiB that this process has gained with the results."""
     rng, process = random.Random(prompts), psutil.Process()
     every = [rng.choices(range(256), k=_PROMPT_TOKENS) for _ in range(prompts)]
     before, started = process.memory_info().rss, time.perf_counter()
     params = SamplingParams(n=n, max_tokens=_REPLY_TOKENS, temperature=0, ignore_eos=True)
     results = llm.generate(every, params, use_tqdm=False)
+    kept.append(results)  # Or the next job would reuse their memory.
     tokens = sum(len(one.token_ids) for result in results for one in result.outputs)
     return tokens / (time.perf_counter() - started), (process.memory_info().rss - before) / (1 << 20)
 
@@ -46,12 +47,15 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--prompts", type=int, default=20_000)
     parser.add_argument("-n", type=int, default=8)
-    asked, rows = parser.parse_args(), []
+    asked, rows, kept = parser.parse_args(), [], list[object]()
     with LLM(asked.model) as llm:
-        for prompts in (asked.prompts // 10, asked.prompts):
-            served = asyncio.run(_through_bench(llm, asked.prompts // 2))
-            rate, mib = _through_llm(llm, prompts, asked.n)
-            rows.append([str(prompts), f"{rate:.0f}", f"{served:.0f}", f"{rate / served:.2f}", f"{mib:.0f}"])
+        # `bench serve` asks for one completion of each prompt, so only the first job is the same work.
+        for prompts, n in ((asked.prompts // 8, 1), (asked.prompts // 8, asked.n), (asked.prompts, asked.n)):
+            served = asyncio.run(_through_bench(llm, asked.prompts // 8))
+            rate, mib = _through_llm(llm, prompts, n, kept)
+            rows.append(
+                [f"{prompts} x {n}", f"{rate:.0f}", f"{served:.0f}", f"{rate / served:.2f}", f"{mib:.0f}"]
+            )
     print_table(["Prompts", "LLM, tokens/s", "bench serve", "Ratio", "MiB gained"], rows)
 
 

@@ -53,7 +53,8 @@ def _write_checkpoint(model: Path, folder: Path, seed: int) -> Path:
 
 
 def _read_and_pack_seconds(folder: Path) -> float:
-    started, weights = time.perf_counter(), open_weights(Settings(model="-"), folder, Destination())
+    settings, started = Settings.model_construct(model=str(folder)), time.perf_counter()
+    weights = open_weights(settings, folder, Destination())
     Decoder(weights.spec, weights, CpuBackend(), Group())
     return time.perf_counter() - started
 
@@ -67,7 +68,8 @@ def _ask(client: Client, prompt: int, tokens: int) -> Reply:
 
 def run(model: Path, root: Path, updates: int, tokens: int) -> dict[str, float]:
     folders = [_write_checkpoint(model, root / str(seed), seed) for seed in range(_CHECKPOINTS)]
-    expected, replies, starts, memory, ends = {}, list[Reply](), [], [], threading.Event()
+    expected, replies = dict[tuple[int, str], list[int]](), list[Reply]()
+    starts, memory, ends = [], [], threading.Event()
     for folder in (model, *folders):
         with serving(folder, *_FLAGS, "--prefill-workers", "0") as fresh, Client(fresh.address) as client:
             expected |= {
