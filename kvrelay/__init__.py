@@ -4,7 +4,8 @@ The package also holds what every process shares, such as `settings`, `blocks`, 
 It imports no other package of the project, and no torch.
 """
 
-from kvrelay.client import AsyncClient, Client
+from kvrelay.async_client import AsyncClient
+from kvrelay.client import Client
 from kvrelay.errors import (
     AbortedError,
     AuthenticationError,

@@ -20,7 +20,7 @@ from kvbench.load.server import Server
 from kvbench.load.table import print_report
 from kvctl.commands.client import Address, ApiKey, CaCerts, Tls
 from kvctl.commands.client_key import key_for_router, key_for_url
-from kvrelay.client import DEFAULT_ADDRESS
+from kvrelay.calls import DEFAULT_ADDRESS
 from kvrelay.errors import StartupError
 from kvrelay.outputs import has_content
 

@@ -21,7 +21,7 @@ from kvrelay import (
     SamplingParams,
     UnavailableError,
 )
-from kvrelay.client import DEFAULT_ADDRESS
+from kvrelay.calls import DEFAULT_ADDRESS
 
 Address = Annotated[
     str, typer.Option(envvar="KVRELAY_ADDRESS", help="The router's gRPC address, or several with commas.")

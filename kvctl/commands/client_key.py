@@ -2,7 +2,7 @@
 
 import os
 
-from kvrelay.client import is_key_list
+from kvrelay.calls import is_key_list
 from kvrelay.errors import StartupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -26,7 +26,7 @@ from router.dispatch.adaptive import better_home
 from router.dispatch.fleet import Fleet
 from router.dispatch.hand_on import HandOns
 from router.dispatch.jobs import MIXED, Assignment, Job, Origin
-from router.dispatch.pace import Pace, pace_for
+from router.dispatch.pacing import Pacing
 from router.dispatch.placement import choose_destination, choose_route, destinations_for
 from router.dispatch.roles import Roles
 from router.dispatch.waiting import Turns, Waiting
@@ -36,8 +36,6 @@ from router.dispatch.workers import Demand, WorkerView
 _AGEING_SECONDS = 30
 # From one worker. The next tick sees what they changed.
 _MIGRATIONS_PER_TICK = 4
-# A router counts as short of room for this long after a job found no place, so that its pace does not flap.
-_SHORTAGE_SECONDS = 1
 _WORKERS_TO_TRY = 8  # For an adapter that some cannot load.
 
 
@@ -68,7 +66,7 @@ class Dispatcher:
         self._draining: dict[WorkerView, None] = {}
         self._crowded: dict[WorkerView, None] = {}
         self._missed: set[Job] = set()  # They have found no place since room was last gained.
-        self._short_until = -math.inf
+        self._pacing = Pacing(self.workers, self.outbox)
         self._hand_ons = HandOns(self.workers, self.send)
 
     @property
@@ -112,7 +110,7 @@ class Dispatcher:
         worker.heard_at = worker.ticked_at = self._now
         self._assignments_on[worker] = {}
         self.workers.add(worker)
-        self._set_pace(worker)
+        self._pacing.tell(worker, self._now)
         self._on_opened_or_closed(worker)
         self._place_waiting()
 
@@ -194,7 +192,7 @@ class Dispatcher:
         for job in self._overdue(self.waiting.queued):
             self._fail(job, OverloadedError(f"no worker had room within {patience.for_its_turn:g} s"))
         # As often as news comes, which is the more seldom the more workers there are.
-        if now - self._surveyed_at >= self._pace.news_seconds:
+        if now - self._surveyed_at >= self._pacing.pace(now).news_seconds:
             self._surveyed_at = now
             for worker in self.workers:
                 worker.tick(now)
@@ -206,21 +204,6 @@ class Dispatcher:
         self._make_way_for_prompts()
         self._missed.clear()  # Predictions, targets and caches drift too.
         self._place_waiting()
-
-    @property
-    def _is_short_of_room(self) -> bool:
-        return self._now < self._short_until
-
-    @property
-    def _pace(self) -> Pace:
-        return pace_for(len(self.workers), self._is_short_of_room)
-
-    def _set_pace(self, worker: WorkerView) -> None:
-        """A worker is asked only when it next matters, so that a new pace costs no message to all."""
-        if worker.pace != (pace := self._pace):
-            worker.pace, asked = pace, self.outbox(worker).pace
-            asked.news_seconds, asked.room_seconds = pace
-            asked.takes_hot_prefixes = True
 
     def _on_load(self, worker: WorkerView, load: pb.WorkerLoad) -> None:
         before, worker.heard_at = worker.load, self._now
@@ -234,7 +217,7 @@ class Dispatcher:
             self._on_room(worker)
         if self.placement == "adaptive" and _is_crowded(worker):
             self._crowded[worker] = None
-        self._set_pace(worker)
+        self._pacing.tell(worker, self._now)
 
     def _on_opened_or_closed(self, worker: WorkerView) -> None:
         """Closing counts as room, since jobs that preferred it may now go elsewhere."""
@@ -286,12 +269,8 @@ class Dispatcher:
 
     def _on_miss(self, job: Job, tried: list[WorkerView]) -> None:
         self._missed.add(job)
-        self._short_until = self._now + _SHORTAGE_SECONDS
         self.workers.note_miss(job, tried)
-        pace = self._pace
-        for worker in tried:
-            if worker.pace is not pace:
-                self._set_pace(worker)
+        self._pacing.note_miss(tried, self._now)
 
     def _evacuate(self, worker: WorkerView) -> None:
         """What cannot migrate yet stays, and is tried again at the next tick."""
@@ -324,7 +303,7 @@ class Dispatcher:
             self._command(owner).offer.SetInParent()
 
     def _able(self, job: Job) -> list[WorkerView]:
-        able = self.workers.shortlist(job, seeks_room=self._is_short_of_room)
+        able = self.workers.shortlist(job, seeks_room=self._pacing.is_short_of_room(self._now))
         return (
             [one for one in able if one not in job.lacking_adapter] or able if job.lacking_adapter else able
         )

@@ -8,7 +8,7 @@ import pytest
 
 from kvengine.models.loader.adapters import AdapterFiles
 from kvrelay import AbortedError, ForbiddenError, InvalidRequestError, UnknownModelError
-from kvrelay.client import _request, _Stream
+from kvrelay.calls import ResumableStream, generate_request
 from kvrelay.v1 import inference_pb2 as pb
 from tests.support.adapters import load_with_peft, save_adapter
 from tests.support.cluster import empty_cluster, seeded, strict_cluster, two_workers, until
@@ -130,7 +130,7 @@ async def test_a_replaced_adapter_serves_no_stale_kv_and_its_streams_keep_their_
         client, (other, _) = cluster.client, await cluster.add_router()
         await client.load_lora_adapter("x", shutil.copytree(root / "a", tmp_path / "x"))
         cluster.decode.steps.hold(lambda plan: plan[0].position > 50)
-        stream = _Stream(_request(pb.GenerateStreamRequest, [PROMPT], LONG, {"model": "x"}))
+        stream = ResumableStream(generate_request(pb.GenerateStreamRequest, [PROMPT], LONG, {"model": "x"}))
         call = client._routers.stub(client._routers.in_turn()[0]).GenerateStream(stream.request)
         begun = stream.take((await call.read()).completion).token_ids
         in_flight = asyncio.ensure_future(tokens(client, "x"))
