@@ -77,6 +77,7 @@ class Engine:
     holdings: Holdings
     dtype: torch.dtype
     numerics: list[object]
+    step_bytes: int  # What the largest step takes of the device's own memory.
 
 
 def checked_spec(
@@ -207,6 +208,7 @@ def _build(
     model = Decoder(spec, weights, backend, group, lora, holdings := Holdings())
     make_runner = partial(runner_kind, backend, model, kv_dtype)
     draft_model = Decoder(*draft, backend, Group()) if draft else None
+    step_bytes = 0
     if device.has_own_memory:
         largest_step = partial(_run_largest_step, make_runner, limits, spec.vocab_size)
         largest_step()  # The first time it tunes kernels, whose memory must not count.
@@ -289,6 +291,7 @@ def _build(
         holdings=holdings,
         dtype=weights.dtype,
         numerics=numerics,
+        step_bytes=step_bytes,
     )
 
 

@@ -93,6 +93,9 @@ class AsyncClient(Caller):
     async def wake_up(self, *, timeout: float | None = None) -> None:
         await self._call("WakeUp", pb.WakeUpRequest(), timeout=timeout)
 
+    async def reset_prefix_cache(self, *, timeout: float | None = None) -> None:
+        await self._call("ResetPrefixCache", pb.ResetPrefixCacheRequest(), timeout=timeout)
+
     async def close(self) -> None:
         self._routers.is_closed = True
         for channel in self._routers.channels:

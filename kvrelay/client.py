@@ -119,6 +119,9 @@ class Client(Caller):
     def wake_up(self, *, timeout: float | None = None) -> None:
         self._call("WakeUp", pb.WakeUpRequest(), timeout=timeout)
 
+    def reset_prefix_cache(self, *, timeout: float | None = None) -> None:
+        self._call("ResetPrefixCache", pb.ResetPrefixCacheRequest(), timeout=timeout)
+
     def close(self) -> None:
         self._routers.is_closed = True
         for channel in self._routers.channels:

@@ -1,7 +1,7 @@
 """Requests and replies, as the client gives and gets them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -58,6 +58,8 @@ class SamplingParams:
     echo: bool = False
     return_prompt_text: bool = False
     return_token_ids: bool = False  # Of the prompt. A completion always has its own.
+    fit_max_tokens: bool = False  # To the room that the prompt leaves, in place of a refusal.
+    detokenize: InitVar[bool] = True  # Scripts for vLLM pass it. The text is given either way.
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
     allowed_token_ids: Sequence[int] | None = None

@@ -33,9 +33,8 @@ class AdminService(stubs.AdminServiceServicer):
             return pb.StageWeightsResponse(checkpoint=checkpoint, info=self._info)
 
     async def Settle(self, request: pb.SettleRequest, context: Any) -> pb.SettleResponse:
-        async with _refusing(context):
-            await self._updater.settled(request.facts)
-            return pb.SettleResponse(info=self._info)
+        await self._updater.settled(request.facts)
+        return pb.SettleResponse(info=self._info, fault=self._updater.fault)
 
 
 @asynccontextmanager

@@ -241,7 +241,7 @@ class Worker(stubs.WorkerServiceServicer):
             await until_one_ends(self._obey(router, neighbour, requests), self._report(router, context))
         finally:
             self._gossip.leave(neighbour)
-            self._updater.let_go_at.pop(router, None)
+            self._updater.let_go_versions.pop(router, None)
             router.close()
             self.state.forget_router(router)
             self._reporter.detach(router)
@@ -252,10 +252,10 @@ class Worker(stubs.WorkerServiceServicer):
     ) -> None:
         async for request in requests:
             for message in request.gossip:
-                self._updater.let_go_at.setdefault(router, 0)
+                self._updater.let_go_versions.setdefault(router, 0)
                 self._gossip.hear(neighbour, message)
-            if request.lets_go_at:
-                self._updater.let_go_at[router] = request.lets_go_at
+            if request.let_go_version:
+                self._updater.let_go_versions[router] = request.let_go_version
             if request.HasField("pace"):
                 self.state.reports.set_pace(router, request.pace)
             for command in request.commands:
@@ -293,6 +293,7 @@ class Worker(stubs.WorkerServiceServicer):
     def _load(self) -> pb.WorkerLoad:
         load = self.state.load()
         load.kv_transport, load.kv_transport_fallbacks = self._transport.in_use, self._transport.fallbacks
+        load.fault = self._updater.fault
         self._meter.report(load)
         return load
 

@@ -103,7 +103,7 @@ class WorkerConnections:
 
     def flush(self) -> None:
         """Call after anything that may have made the dispatcher give commands."""
-        if self._outdated.kept:
+        if self._outdated.not_let_go:
             self._outdated.let_go()
         for worker in self._dispatcher.take_addressees():
             self._links[worker].has_mail.set()
@@ -224,7 +224,7 @@ class WorkerConnections:
             sender.cancel()
             self.gossip.leave(neighbour)
             del self._links[worker]
-            self._outdated.kept.pop(worker, None)
+            self._outdated.not_let_go.pop(worker, None)
             link.is_gone.set()
             dispatcher.remove_worker(worker)
             self.membership_changed.set()

@@ -98,13 +98,18 @@ class Router:
 
     @property
     def why_unready(self) -> str | None:
-        return SHUTTING_DOWN if self.lifecycle.is_closed else None if self.worker_count else _NO_WORKER
+        return SHUTTING_DOWN if self.lifecycle.is_closed else None if self.worker_count else self._why_none
 
     @property
     def why_refusing(self) -> str | None:
         """Unlike `why_unready`, it bridges a short time without workers, in which requests wait."""
         is_bridging = time.monotonic() - self._had_worker_at < self._dispatcher.patience.for_a_worker
         return None if is_bridging and not self.lifecycle.is_closed else self.why_unready
+
+    @property
+    def _why_none(self) -> str:
+        has_fault = any(worker.load.fault for worker in self._dispatcher.workers.samples)
+        return _NO_WORKER + ": they cannot get the latest weights; see their logs" * has_fault
 
     def tick(self) -> None:
         if self.lifecycle.expects_no_workers:
@@ -127,19 +132,13 @@ class Router:
 
     @asynccontextmanager
     async def serving(
-        self,
-        request: processor.GenerateRequest,
-        caller: Caller,
-        ticket: Ticket,
-        entry: Entry,
-        *,
-        cuts_max_tokens: bool = False,
+        self, request: processor.GenerateRequest, caller: Caller, ticket: Ticket, entry: Entry
     ) -> AsyncIterator[Reply]:
         """Leaving the block, however that happens, cancels what has not ended."""
         entry.request_id = caller.request_id  # A body may have given another than the headers did.
         entry.span = self._tracing.start("generate", caller.traceparent, request_id=caller.request_id)
         ticket.resize(1, size := request.ByteSize())
-        reply, jobs = await self._accept(request, caller, ticket, traceparent_of(entry.span), cuts_max_tokens)
+        reply, jobs = await self._accept(request, caller, ticket, traceparent_of(entry.span))
         entry.reply, usage = reply, reply.usage
         size += _BYTES_PER_TOKEN * (usage.prompt_tokens + usage.completion_tokens)
         undelivered = sum(not choice.finish_reason or choice.has_news for choice in reply.choices)
@@ -265,15 +264,10 @@ class Router:
         )
 
     async def _accept(
-        self,
-        request: processor.GenerateRequest,
-        caller: Caller,
-        ticket: Ticket,
-        traceparent: str,
-        cuts_max_tokens: bool,
+        self, request: processor.GenerateRequest, caller: Caller, ticket: Ticket, traceparent: str
     ) -> tuple[Reply, list[Job]]:
         if self.weights.is_sleeping and not getattr(request, "resume", None):
-            raise UnavailableError("the cluster is asleep; an admin wakes it by POST /wake_up")
+            raise UnavailableError("the cluster is asleep, until an admin calls wake_up")
         adapter = await self._adapter_for(request, caller)
         model, block_sizes = self.model_info(), self._dispatcher.workers.block_sizes
         salt = request.cache_salt if self._caches_prefixes else uuid.uuid4().hex
@@ -291,7 +285,7 @@ class Router:
 
         def read() -> tuple[Reply, list[Job]]:
             prompts, n = processor.read_request(
-                request, self.text, model, caller.tenant, ticket.stop_if_closed, cuts_max_tokens
+                request, self.text, model, caller.tenant, ticket.stop_if_closed
             )
             reply = Reply(prompts, n, caller, ticket, self.text, self.metrics, self._pacer, shared.adapter.id)
             if isinstance(request, pb.GenerateStreamRequest) and request.resume:

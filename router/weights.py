@@ -16,6 +16,7 @@ from router.dispatch.fleet import Fleet
 from router.limits.validation import check_path
 
 _RELINKING_SECONDS, _LOOK_SECONDS = 5, 0.002
+_NOT_FOLLOWED = "the change stands, but a worker could not follow it"
 
 
 class WeightControl:
@@ -34,18 +35,27 @@ class WeightControl:
         check_path("model_path", path)
         self._check_workers()
         staged = {weights_key(one.info): one.checkpoint for one in await self._stage(path)}
-        settled = await self._change(
+        answers = await self._change(
             [pb.Fact(key=key, checkpoint=one, aborts=aborts) for key, one in staged.items()]
         )
-        if not settled:
+        _check_followed(answers)
+        if not (infos := [one.info for one in answers if weights_key(one.info) in staged]):
             raise UnavailableError("every worker was lost; each takes the new weights when it is back")
-        return settled[0].weights_id
+        if any(one.kv_traits["weights"] != staged[weights_key(one)].digest for one in infos):
+            raise AbortedError("a later update has taken this one's place")
+        return infos[0].weights_id
 
     async def set_asleep(self, is_asleep: bool, *, aborts: bool = False) -> None:
         if not self._may_sleep:
             raise ForbiddenError("the workers can sleep and wake only if the router has --enable-sleep-mode")
         self._check_workers()
-        await self._change([pb.Fact(key=SLEEP, is_asleep=is_asleep, aborts=aborts)])
+        answers = await self._change([pb.Fact(key=SLEEP, is_asleep=is_asleep, aborts=aborts)])
+        if not is_asleep and (faults := [one.fault for one in answers if one.fault and one.info.is_asleep]):
+            await self._change([pb.Fact(key=SLEEP, is_asleep=True)])
+            raise AbortedError(f"the cluster sleeps on, because of {faults[0]}")
+        _check_followed(answers)
+        if any(one.info.is_asleep != is_asleep for one in answers):
+            raise AbortedError(f"a later call to {'wake up' if is_asleep else 'sleep'} has undone this one")
 
     def _check_workers(self) -> None:
         if old := [one.id for one in self._workers if not one.info.first_checkpoint]:
@@ -65,18 +75,18 @@ class WeightControl:
             raise UnavailableError("no worker is ready")
         return answers
 
-    async def _change(self, facts: list[pb.Fact]) -> list[pb.WorkerInfo]:
+    async def _change(self, facts: list[pb.Fact]) -> list[pb.SettleResponse]:
         linked = set(self._workers.by_id)
         await asyncio.gather(*map(self._connections.publish, facts))
         try:
-            infos = [one.info for one in await self._ask_all("Settle", pb.SettleRequest(facts=facts))]
+            answers = await self._ask_all("Settle", pb.SettleRequest(facts=facts))
         except StartupError as error:
-            raise AbortedError(f"the change stands, but a worker could not follow it: {error}") from None
+            raise AbortedError(f"{_NOT_FOLLOWED}: {error}") from None
         with suppress(TimeoutError):  # So that the status and the probes are right when this returns.
             async with asyncio.timeout(_RELINKING_SECONDS):
-                while not all(self._is_linked_to(one) for one in infos if one.id in linked):  # noqa: ASYNC110
+                while not all(self._is_linked_to(one.info) for one in answers if one.info.id in linked):  # noqa: ASYNC110
                     await asyncio.sleep(_LOOK_SECONDS)
-        return infos
+        return answers
 
     def _is_linked_to(self, info: pb.WorkerInfo) -> bool:
         return info.id in self._workers.by_id and self._workers.by_id[info.id].info == info
@@ -89,3 +99,8 @@ class WeightControl:
             if isinstance(answer, BaseException):
                 raise answer
         return [one for one in answers if one is not None]
+
+
+def _check_followed(answers: list[pb.SettleResponse]) -> None:
+    if faults := [one.fault for one in answers if one.fault]:
+        raise AbortedError(f"{_NOT_FOLLOWED}: {faults[0]}")

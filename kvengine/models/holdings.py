@@ -41,12 +41,13 @@ class Holdings:
 
     def overwrite(self, staged: "Staged") -> None:
         """Nothing moves, so recorded calls and captured graphs stay valid. It uses `staged` up."""
-        for held in reversed(self._held):
-            arguments = staged.arguments.pop()
+        while staged.arguments:  # If the device has no room for one, a later call goes on from there.
+            held, arguments = self._held[len(staged.arguments) - 1], staged.arguments[-1]
             if isinstance(held, Tensor) or hasattr(held, "__array__"):
                 torch.as_tensor(held).copy_(*arguments)
             elif not isinstance(held, float):  # Numbers are part of the form.
                 held.put(*arguments)
+            staged.arguments.pop()
 
 
 class Staged:
@@ -73,8 +74,8 @@ def _with_form(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], object]:
 def _form(value: Any) -> object:
     if isinstance(value, Quantised):
         return f"{value.kind} {[*value.shape]} in groups of {value.group}"
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} {[*value.shape]}"
+    if isinstance(value, Tensor):  # Its dtype is left out, since writing it casts it.
+        return f"unquantised {[*value.shape]}"
     return [*map(_form, value)] if isinstance(value, tuple) else value
 
 

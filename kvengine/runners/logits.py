@@ -72,8 +72,9 @@ class Scoring:
         sources, places = upload(self._device, [(at, place) for at, place, _ in own]).unbind(1)
         options = np.array([(one.temperature, one.keeps_only_best) for *_, one in own], np.float32)
         values, (temperatures, is_best) = logits[sources].float(), upload(self._device, options).chunk(2, 1)
-        least = torch.where(is_best > 0, values.amax(1, keepdim=True), cutoffs[sources, None])
-        self._logits[places] = values.masked_fill_(values < least, -torch.inf).div_(temperatures)
+        best = values.argmax(1, keepdim=True)  # Of several that tie, a greedy draw takes only the first.
+        dropped = (values < cutoffs[sources, None]).logical_or_(is_best > 0).scatter_(1, best, False)
+        self._logits[places] = values.masked_fill_(dropped, -torch.inf).div_(temperatures)
 
     def take_drawn(self, drawn: Tensor) -> None:
         if not self._wanted:

@@ -1,12 +1,13 @@
 """`LLM` itself: it turns calls in vLLM's shapes into those of a `Client`."""
 
+import operator
 import os
 import random
 import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +22,7 @@ _COMPLETIONS_PER_WORKER = {"cpu": 256, "cuda": 2048}
 _OWN_SETTINGS = ("host", "api_key", "api_key_file", "allow_unauthenticated", "ssl_certfile", "ssl_keyfile")
 # As in vLLM, the model's generation config applies only if a call has no parameters of its own.
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_PROMPT_KEYS = {"prompt", "prompt_token_ids"}
 _PROMPT_FORMS = 'a prompt is a text, {"prompt": TEXT}, {"prompt_token_ids": IDS} or a list of token ids'
 
 
@@ -76,10 +78,9 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Takes one prompt or several. The results are in their order."""
-        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        is_one = isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__")
-        prompts = [prompts] if is_one else list(prompts)
-        if prompts and isinstance(prompts[0], int) and not is_one:
+        given = _listed(prompts)
+        prompts = [*map(_listed, given)] if isinstance(given, list) else [given]
+        if isinstance(given, list) and prompts and isinstance(prompts[0], int):
             prompts = [prompts]
         return self._run([*map(_prompt_of, prompts)], sampling_params, lora_request, use_tqdm)
 
@@ -96,12 +97,9 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Takes one conversation or several."""
-        several: Any = (
-            [messages]
-            if isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)
-            else messages
-        )
-        if not all(isinstance(one, list | tuple) and one and isinstance(one[0], Mapping) for one in several):
+        given = _listed(messages)
+        several = given if isinstance(given, list) and not _is_conversation(given) else [given]
+        if not all(map(_is_conversation, several := [*map(_listed, several)])):
             raise InvalidRequestError(
                 'messages: a conversation is a list such as [{"role": "user", "content": "Hi"}]'
             )
@@ -137,6 +135,10 @@ class LLM:
     def is_sleeping(self) -> bool:
         return bool(self._open().status()["is_sleeping"])
 
+    def reset_prefix_cache(self) -> bool:
+        self._open().reset_prefix_cache()
+        return True
+
     def get_default_sampling_params(self) -> SamplingParams:
         return _ModelsDefaults()
 
@@ -168,7 +170,8 @@ class LLM:
         from kvrelay.offline.job import Request, run_job
 
         client, count = self._open(), len(prompts)
-        each_params = _for_each("sampling_params", params or _ModelsDefaults(), SamplingParams, count)
+        params = _ModelsDefaults() if params is None else params
+        each_params = _for_each("sampling_params", params, SamplingParams, count)
         each_adapter = [*map(self._load, _for_each("lora_request", adapters, LoRARequest | None, count))]
         for one in {id(one): one for one in each_params}.values():  # Before any work is done.
             pack_params(one)
@@ -179,7 +182,7 @@ class LLM:
                 raise InvalidRequestError(f"{error} (prompt {place})") from None
 
         def request_at(place: int) -> Request:
-            own, changes = each_params[place], dict[str, Any](return_token_ids=True)
+            own, changes = each_params[place], dict[str, Any](return_token_ids=True, fit_max_tokens=True)
             if not isinstance(own, _ModelsDefaults):
                 changes |= {name: value for name, value in _NEUTRAL.items() if getattr(own, name) is None}
             if own.seed is None and self._seeds:
@@ -205,20 +208,30 @@ class LLM:
         return name
 
 
-def _prompt_of(given: Any) -> Prompt:
-    if (
-        isinstance(given, Mapping)
-        and given.keys() & {"prompt", "prompt_token_ids"}
-        and given.keys() <= {"prompt", "prompt_token_ids"}
-    ):
-        given = given.get("prompt_token_ids", given.get("prompt"))
+def _listed(given: Any) -> Any:
+    """Arrays, tensors, tuples and generators become lists, and an array's element a number."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str) or (
-        isinstance(given, list | tuple) and given and isinstance(given[0], Integral)
-    ):
-        return given
-    first = given[0] if isinstance(given, list | tuple) and given else given
-    advice = "; for messages, call chat" * (isinstance(first, Mapping) and "role" in first)
+    return [*given] if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else given
+
+
+def _is_conversation(given: Any) -> bool:
+    return bool(isinstance(given, list) and given and all(isinstance(one, Mapping) for one in given))
+
+
+def _prompt_of(given: Any) -> Prompt:
+    value, may_be_text = given, True
+    if isinstance(given, Mapping) and given.keys() & _PROMPT_KEYS:
+        if others := [key for key, one in given.items() if key not in _PROMPT_KEYS and one is not None]:
+            raise InvalidRequestError(f"prompts: {others[0]!r} is not supported; {_PROMPT_FORMS}")
+        may_be_text = given.get("prompt_token_ids") is None
+        value = given.get("prompt" if may_be_text else "prompt_token_ids")
+    if isinstance(value := _listed(value), str) and may_be_text:
+        return value
+    if isinstance(value, list) and value:
+        with suppress(TypeError):
+            return [*map(operator.index, value)]
+        value = value[0]
+    advice = "; for messages, call chat" * (isinstance(value, Mapping) and "role" in value)
     raise InvalidRequestError(f"prompts: {_PROMPT_FORMS}, and not {given!r:.80}{advice}")
 
 

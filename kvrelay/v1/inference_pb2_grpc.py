@@ -101,6 +101,11 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.FromString,
                 _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/ResetPrefixCache',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -191,6 +196,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetPrefixCache(self, request, context):
+        """Every worker forgets its cached prefixes. It is guarded alike.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -253,6 +265,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.WakeUp,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -586,6 +603,33 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/WakeUp',
             kvrelay_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.WakeUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/ResetPrefixCache',
+            kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,8 @@ class InferenceServiceStub:
     --enable-sleep-mode.
     """
     WakeUp: _grpc.UnaryUnaryMultiCallable[_inference_pb2.WakeUpRequest, _inference_pb2.WakeUpResponse]
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ResetPrefixCacheRequest, _inference_pb2.ResetPrefixCacheResponse]
+    """Every worker forgets its cached prefixes. It is guarded alike."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -93,6 +95,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     --enable-sleep-mode.
     """
     WakeUp: _aio.UnaryUnaryMultiCallable[_inference_pb2.WakeUpRequest, _inference_pb2.WakeUpResponse]  # type: ignore[assignment]
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_inference_pb2.ResetPrefixCacheRequest, _inference_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Every worker forgets its cached prefixes. It is guarded alike."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Cancelling a call, or passing its deadline, stops the generation and frees what it held.
@@ -195,5 +199,13 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.WakeUpRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.WakeUpResponse, _abc.Awaitable[_inference_pb2.WakeUpResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _inference_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_inference_pb2.ResetPrefixCacheResponse]]:
+        """Every worker forgets its cached prefixes. It is guarded alike."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -132,16 +132,20 @@ class SettleResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     INFO_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    fault: _builtins.str
+    """As in WorkerLoad."""
     @_builtins.property
     def info(self) -> Global___WorkerInfo: ...
     def __init__(
         self,
         *,
         info: Global___WorkerInfo | None = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "info", b"info"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -301,8 +305,8 @@ class AttachRequest(_message.Message):
     COMMANDS_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
     GOSSIP_FIELD_NUMBER: _builtins.int
-    LETS_GO_AT_FIELD_NUMBER: _builtins.int
-    lets_go_at: _builtins.int
+    LET_GO_VERSION_FIELD_NUMBER: _builtins.int
+    let_go_version: _builtins.int
     """No stream of this router keeps the worker from its goal of this version. See kvrelay/facts.py."""
     @_builtins.property
     def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Command]: ...
@@ -318,11 +322,11 @@ class AttachRequest(_message.Message):
         commands: _abc.Iterable[Global___Command] | None = ...,
         pace: Global___Pace | None = ...,
         gossip: _abc.Iterable[Global___Gossip] | None = ...,
-        lets_go_at: _builtins.int = ...,
+        let_go_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "gossip", b"gossip", "lets_go_at", b"lets_go_at", "pace", b"pace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "gossip", b"gossip", "let_go_version", b"let_go_version", "pace", b"pace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1395,6 +1399,7 @@ class WorkerLoad(_message.Message):
     ADAPTERS_LOADED_FIELD_NUMBER: _builtins.int
     ADAPTERS_RUNNING_FIELD_NUMBER: _builtins.int
     ADAPTERS_WAITING_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_blocks_used: _builtins.int
@@ -1445,6 +1450,8 @@ class WorkerLoad(_message.Message):
     host_block_seconds: _builtins.float
     """The time that one block takes to load from each."""
     disk_block_seconds: _builtins.float
+    fault: _builtins.str
+    """Why it cannot get the weights that the facts ask for, or wake."""
     @_builtins.property
     def step_cost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The fields of kvrelay.step_time.StepCost, in order."""
@@ -1506,10 +1513,11 @@ class WorkerLoad(_message.Message):
         adapters_loaded: _abc.Iterable[_builtins.str] | None = ...,
         adapters_running: _abc.Iterable[_builtins.str] | None = ...,
         adapters_waiting: _abc.Iterable[_builtins.str] | None = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters_loaded", b"adapters_loaded", "adapters_running", b"adapters_running", "adapters_waiting", b"adapters_waiting", "backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "disk_block_seconds", b"disk_block_seconds", "disk_blocks_cached", b"disk_blocks_cached", "drafts_verified", b"drafts_verified", "draining", b"draining", "guesses_accepted", b"guesses_accepted", "host_block_seconds", b"host_block_seconds", "host_blocks_cached", b"host_blocks_cached", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters_loaded", b"adapters_loaded", "adapters_running", b"adapters_running", "adapters_waiting", b"adapters_waiting", "backlog_tokens", b"backlog_tokens", "bandwidth_bytes_per_second", b"bandwidth_bytes_per_second", "batch_backlog_tokens", b"batch_backlog_tokens", "batch_blocks", b"batch_blocks", "batch_sequences", b"batch_sequences", "batch_size", b"batch_size", "bounded_blocks_used", b"bounded_blocks_used", "busy_seconds", b"busy_seconds", "decode_seconds", b"decode_seconds", "disk_block_seconds", b"disk_block_seconds", "disk_blocks_cached", b"disk_blocks_cached", "drafts_verified", b"drafts_verified", "draining", b"draining", "fault", b"fault", "guesses_accepted", b"guesses_accepted", "host_block_seconds", b"host_block_seconds", "host_blocks_cached", b"host_blocks_cached", "isolating", b"isolating", "kv_blocks_spare", b"kv_blocks_spare", "kv_blocks_swapped_in", b"kv_blocks_swapped_in", "kv_blocks_swapped_out", b"kv_blocks_swapped_out", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_transport", b"kv_transport", "kv_transport_fallbacks", b"kv_transport_fallbacks", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_from_disk", b"prompt_tokens_from_disk", "prompt_tokens_from_host", b"prompt_tokens_from_host", "prompt_tokens_from_peer", b"prompt_tokens_from_peer", "prompt_tokens_received", b"prompt_tokens_received", "prompts", b"prompts", "running", b"running", "step_cost", b"step_cost", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "tokens_generated", b"tokens_generated", "tokens_guessed", b"tokens_guessed", "utilization", b"utilization", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,22 +46,20 @@ class Updater:
         forget_kv: Callable[[str], None],
     ) -> None:
         """It changes `info`. `forget_kv` takes the new KV id."""
-        self.let_go_at: dict[
-            Hashable, int
-        ] = {}  # The goal's version, for each router that follows the facts.
+        self.let_go_versions = dict[Hashable, int]()  # The goal's, for each router that follows the facts.
         self._engine, self._own, self._followers, self._info = engine, own, followers, info
         self._state, self._gossip, self._changes, self._forget_kv = state, gossip, changes, forget_kv
         self._staging, self._staged = asyncio.Lock(), ""  # Its digest.
         self._expiry: asyncio.TimerHandle | None = None
-        self._has_news, self._is_open, self._closing = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._is_open.set()
+        self._has_news, self._takes_links, self._closing = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._takes_links.set()
         self._fault: tuple[int, str] | None = None  # With the version that met it.
         gossip.on_change.append(lambda _: self._has_news.set())
 
     async def link(self, converse: Callable[[], Awaitable[None]]) -> None:
         """A router's link begins only between two changes, and ends at the next."""
-        while not self._is_open.is_set():
-            await self._is_open.wait()
+        while not self._takes_links.is_set():
+            await self._takes_links.wait()
         closing = self._closing
         await until_one_ends(converse(), closing.wait())
 
@@ -75,27 +73,33 @@ class Updater:
             await self._stage(folder)
             return pb.Checkpoint(path=str(folder), digest=self._staged)
 
+    @property
+    def fault(self) -> str:
+        """Why it cannot meet its goal."""
+        return self._fault[1] if self._fault and self._fault[0] == self._goal.version else ""
+
     async def settled(self, facts: Iterable[pb.Fact]) -> None:
-        """Returns once it has met those, or later ones. Raises if it cannot."""
+        """Returns once it has met those or later ones, or has a fault."""
         self._gossip.learn(facts)
         self._changes.announce()
-        while not ((goal := self._goal).is_met_by(self._info) and self._is_open.is_set()):
-            if self._fault and self._fault[0] == goal.version:
-                raise StartupError(f"{self._info.id}: {self._fault[1]}")
+        while not (self._takes_links.is_set() and (self.fault or self._goal.is_met_by(self._info))):
             await self._changes.wait()
 
     async def run(self) -> NoReturn:
         while True:
             self._has_news.clear()
-            if not (goal := self._goal).is_met_by(self._info):
+            if (goal := self._goal).is_met_by(self._info):
+                if self._staged == self._info.kv_traits["weights"] and not self._staging.locked():
+                    self._discard()
+            # A folder may come back. But to try waking unasked would take memory from a trainer.
+            elif not (self.fault and self._info.is_asleep):
                 try:
                     await self._meet(goal)
                 except StartupError as error:
                     log.error("this worker takes no requests: %s", error)
-                    self._fault = goal.version, str(error)
+                    self._fault = goal.version, f"{self._info.id}: {error}"
+                    self._takes_links.set()
                 self._changes.announce()
-            elif self._staged == self._info.kv_traits["weights"] and not self._staging.locked():
-                self._discard()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_news.wait(), _RETRY_SECONDS)
 
@@ -113,25 +117,19 @@ class Updater:
                         self._discard()
                         raise StartupError(f"{new.path} has changed since the weights were updated from it")
                 if self._goal.version == goal.version and self._is_let_go(goal):
-                    await self._change_unlinked(goal)
+                    await self._change(goal)
                     return
             while self._goal.version == goal.version and not self._is_let_go(goal):
                 await self._changes.wait()
 
-    async def _change_unlinked(self, goal: Goal) -> None:
-        self._is_open.clear()
-        self._closing.set()
-        self._closing = asyncio.Event()
-        try:
-            await self._change(goal)
-        finally:
-            self._is_open.set()
-
     def _is_let_go(self, goal: Goal) -> bool:
-        return self._state.is_idle and all(one == goal.version for one in self.let_go_at.values())
+        return self._state.is_idle and all(one == goal.version for one in self.let_go_versions.values())
 
     async def _change(self, goal: Goal) -> None:
         info, state = self._info, self._state
+        self._takes_links.clear()
+        self._closing.set()
+        self._closing = asyncio.Event()
         while state.reports.has_routers or not state.is_idle:
             await self._changes.wait()
         if goal.checkpoint:
@@ -147,11 +145,13 @@ class Updater:
             await self._changes.wait()
         try:
             await self._set_asleep(goal.is_asleep)
+            if not goal.is_asleep:
+                await on_all_ranks(self._own.make_ready(), self._followers, "make_ready")
         except StartupError:
             await self._set_asleep(True)
             raise
-        if not goal.is_asleep:
-            await on_all_ranks(self._own.make_ready(), self._followers, "make_ready")
+        self._fault = None
+        self._takes_links.set()
         log.info(
             "%s is %s the weights %s",
             info.id,

@@ -183,7 +183,7 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         self._now, patience = now, self.patience
-        if any(worker.is_outdated for worker in self.workers.samples):
+        if any(worker.is_outdated and worker.is_open for worker in self.workers.samples):
             self.waiting.restart_clocks(now)
         for job in self.waiting.stranded_before(now - patience.for_a_worker):
             self._fail(job, self._why_stranded(job, patience.for_a_worker))
@@ -211,7 +211,7 @@ class Dispatcher:
         if before.adapters_loaded or load.adapters_loaded:
             self.workers.note_adapters(worker, before.adapters_loaded, load.adapters_loaded)
         self.totals["kv_bytes_moved"] += max(0, load.kv_bytes_received - before.kv_bytes_received)
-        if worker.is_draining != before.draining:
+        if worker.is_draining != before.draining or load.fault != before.fault:
             self._on_opened_or_closed(worker)
         elif has_gained_room(before, load):
             self._on_room(worker)
@@ -394,7 +394,11 @@ class Dispatcher:
         waited, ready = f"within {seconds:g} s", self.ready_weights
         if job.weights_id and ready and job.weights_id not in ready:
             return AbortedError(f"the weights that this reply began on are gone, and did not return {waited}")
-        return UnavailableError(f"no worker that can run this request was ready {waited}")
+        causes = (
+            one.load.fault or "the cluster is asleep" * one.info.is_asleep for one in self.workers.samples
+        )
+        cause = next((f": {one}" for one in causes if one), "")
+        return UnavailableError(f"no worker that can run this request was ready {waited}{cause}")
 
     def _requeue(self, job: Job) -> None:
         self._release_all(job)

@@ -39,7 +39,7 @@ def _traits(worker: WorkerView) -> tuple[object, ...]:
     info = worker.info
     limits = info.max_sequence_tokens, info.vocab_size, info.sampling_revision, info.max_lora_rank
     blocks = info.block_size, info.blocks_to_resume
-    state = worker.is_open, worker.is_outdated, info.is_asleep
+    state = worker.is_open, worker.is_outdated, info.is_asleep, bool(worker.load.fault)
     return *state, worker.role, info.weights_id, info.kv_id, info.numerics_id, *limits, *blocks
 
 

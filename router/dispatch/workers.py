@@ -170,7 +170,7 @@ class WorkerView:
     @property
     def is_open(self) -> bool:
         """To new jobs."""
-        return not (self.is_draining or self.is_retired)
+        return not (self.is_draining or self.is_retired or self.load.fault)
 
     @property
     def addresses(self) -> list[str]:
@@ -227,9 +227,14 @@ class WorkerView:
         return left >= 0 or (preempts and left + self.load.batch_blocks >= 0)
 
     def status(self) -> inference_pb2.WorkerStatus:
-        status = inference_pb2.WorkerStatus(
-            state="draining" if self.load.draining else "ready", address=self.address
-        )
+        states = {
+            "draining": self.load.draining,
+            "failed": self.load.fault,
+            "asleep": self.info.is_asleep,
+            "updating": self.is_outdated,
+        }
+        state = next((name for name, holds in states.items() if holds), "ready")
+        status = inference_pb2.WorkerStatus(state=state, address=self.address)
         for source, names in ((self.info, _STATUS_OF_INFO), (self.load, _STATUS_OF_LOAD)):
             for name in names:
                 setattr(status, name, getattr(source, name))

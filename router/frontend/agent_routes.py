@@ -53,7 +53,8 @@ async def _generate(
 ) -> None:
     caller, ticket, entry, send, *_ = exchange
     # Agents ask for the same length in every turn, so these APIs take it as a cap.
-    async with router.serving(request, caller, ticket, entry, cuts_max_tokens=True) as reply:
+    request.sampling.fit_max_tokens = True
+    async with router.serving(request, caller, ticket, entry) as reply:
         shaper.follow(reply)
         if is_stream:
             await send_stream(reply, shaper, shaper.failure_events, exchange)

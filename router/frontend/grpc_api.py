@@ -87,6 +87,7 @@ class GrpcApi:
             "UpdateWeightsFromDisk": self._update_weights,
             "Sleep": self._sleep,
             "WakeUp": self._wake_up,
+            "ResetPrefixCache": self._reset_prefix_cache,
         }
         handlers: dict[str, Any] = {
             name: grpc.stream_stream_rpc_method_handler(
@@ -199,6 +200,11 @@ class GrpcApi:
         self._require_admin(call)
         await self._router.weights.set_asleep(False)
         await call.write(pb.WakeUpResponse().SerializeToString())
+
+    async def _reset_prefix_cache(self, _: pb.ResetPrefixCacheRequest, call: _Call) -> None:
+        self._require_admin(call)
+        self._router.reset_prefix_cache()
+        await call.write(pb.ResetPrefixCacheResponse().SerializeToString())
 
     def _require_admin(self, call: _Call) -> None:
         self._keys.require_admin(call.caller, is_local=call.context.peer().startswith(_LOCAL_PEERS))

@@ -73,7 +73,6 @@ class _Shared(NamedTuple):
     options: ReplyOptions
     bad_words: list[worker_pb2.BadWord]
     salt: str
-    cuts_max_tokens: bool  # To the room that the prompt leaves, in place of a refusal.
 
 
 def read_request(
@@ -82,7 +81,6 @@ def read_request(
     model: ModelInfo,
     tenant: str,
     stop_if_closed: Callable[[], None],
-    cuts_max_tokens: bool,
 ) -> tuple[list[ReadyPrompt], int]:
     """Returns the prompts, and how many choices each gets."""
     params = pb.SamplingParams()
@@ -99,9 +97,7 @@ def read_request(
     validation.check_count("prompt", completions, validation.MAX_COMPLETIONS, "completions")
     prompts, size, grammars, seeds = [], 0, Grammars(params, text.marker_ids), seeds_of(request)
     bad_words = encode_bad_words(params.bad_words, text.tokenizer, model)
-    shared = _Shared(
-        grammars, seeds, ReplyOptions.of(params), bad_words, f"{tenant} {request.cache_salt}", cuts_max_tokens
-    )
+    shared = _Shared(grammars, seeds, ReplyOptions.of(params), bad_words, f"{tenant} {request.cache_salt}")
     for index, prompt in enumerate(request.prompts):
         stop_if_closed()
         params.seed = seeds.of_prompt(index)
@@ -148,7 +144,7 @@ def _read_prompt(
         validation.check_count("prompt", prompt.token_ids.ids, model.max_model_len, "tokens")
         token_ids = _token_ids(prompt, chat, text, model.max_model_len, shared.salt if chat else None)
     room = model.max_model_len - len(token_ids)
-    if shared.cuts_max_tokens and params.max_tokens > room > 0:
+    if params.fit_max_tokens and params.max_tokens > room > 0:
         params.max_tokens = room
     validation.check_length(len(token_ids), params, model)
     if source is None or text.highest_id >= model.vocab_size:

@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 from kvrelay import LLM, InvalidRequestError, KvrelayError, LoRARequest, SamplingParams, StartupError
 from tests.support.adapters import load_with_peft, save_adapter
@@ -82,12 +84,34 @@ def test_the_models_defaults_apply_only_without_parameters(llm):
         (lambda llm: llm.generate(None), "a prompt is a text"),
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "one for each of the 2 prompt"),
         (lambda llm: llm.chat("Hi"), "a conversation is a list"),
+        (lambda llm: llm.chat(None), "a conversation is a list"),
+        (lambda llm: llm.generate(b"Hi"), "a prompt is a text"),
+        (lambda llm: llm.generate([1, "2"]), "a prompt is a text"),
+        (lambda llm: llm.generate({"prompt_token_ids": "1 2"}), "a prompt is a text"),
+        (lambda llm: llm.generate({"prompt": "a", "cache_salt": "x"}), "'cache_salt' is not supported"),
+        (lambda llm: llm.generate("a", []), "one for each of the 1 prompt"),
         (lambda llm: llm.client.generate(["a", "b"]), "call generate_many"),
     ],
 )
 def test_a_prompt_of_the_wrong_shape_is_told_what_to_pass(llm, call, advice):
     with pytest.raises(InvalidRequestError, match=advice):
         call(llm)
+
+
+def test_generators_and_arrays_are_read_as_lists(llm):
+    forms = [[*np.array(PROMPT)], [*torch.tensor(PROMPT)], torch.tensor([PROMPT]), iter([iter(PROMPT)])]
+    for form in (*forms, {"prompt_token_ids": np.array(PROMPT), "multi_modal_data": None}):
+        assert [one.prompt_token_ids for one in llm.generate(form, GREEDY)] == [PROMPT]
+    assert len(llm.chat(([{"role": "user", "content": text}] for text in "ab"), GREEDY)) == 2
+
+
+def test_a_reply_ends_at_the_context_limit(llm):
+    params = SamplingParams(max_tokens=100, ignore_eos=True, detokenize=False)
+    [[output]] = [one.outputs for one in llm.generate([1] * 508, params)]
+    assert (len(output.token_ids), output.finish_reason) == (4, "length")
+    assert llm.client.generate([1] * 40, GREEDY).usage.cached_tokens
+    assert llm.reset_prefix_cache()
+    assert not llm.client.generate([1] * 40, GREEDY).usage.cached_tokens
 
 
 def test_a_refused_prompt_is_named_and_loses_no_earlier_result(llm):

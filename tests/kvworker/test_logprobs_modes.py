@@ -13,8 +13,16 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from kvrelay import SamplingParams
 from tests.support.cluster import empty_cluster, seeded, tokens_of
-from tests.support.models import TRITON, load_reference, random_prompt
+from tests.support.models import (
+    TRITON,
+    load_reference,
+    random_prompt,
+    save_shards,
+    save_tiny_model,
+    take_tensors,
+)
 
 PROMPT = random_prompt(6) * 4
 
@@ -109,3 +117,15 @@ async def test_a_token_that_cannot_be_drawn_is_a_number_in_json_and_prompts_stay
             choices += (await http.post("/v1/completions", json=body)).json()["choices"]
     assert choices[0]["logprobs"]["top_logprobs"] == [{"token_id:5": 0, "token_id:6": -9999}]
     assert choices[0]["prompt_logprobs"] == choices[1]["prompt_logprobs"]
+
+
+async def test_a_top_k_of_one_is_certain_even_where_logits_tie(tmp_path):
+    tensors = take_tensors(save_tiny_model(tmp_path))
+    tensors["lm_head.weight"][6] = tensors["lm_head.weight"][5]
+    save_shards(tmp_path, {"model.safetensors": tensors}, index=None)
+    async with empty_cluster(tmp_path) as cluster:
+        await cluster.add_worker("decode")
+        client, _ = await cluster.add_router(logprobs_mode="processed_logprobs")
+        params = SamplingParams(max_tokens=1, top_k=1, logprobs=2, allowed_token_ids=[5, 6])
+        [entry] = (await client.generate(PROMPT, params)).logprobs
+    assert [(one.token_id, one.logprob) for one in (entry, *entry.top)] == [(5, 0), (5, 0)]

@@ -89,7 +89,9 @@ async def test_an_updated_worker_is_a_fresh_one_to_the_bit_also_after_a_sleep(tm
         await client.sleep()
         if graphs:
             offloading = node.engine.backend._offloading
-            assert not any(one.untyped_storage().nbytes() for one in offloading.weights + offloading.pools)
+            storages = [one.untyped_storage() for one in offloading.weights + offloading.pools]
+            assert not any(one.nbytes() for one in storages if one.resizable())
+            assert not storages[0].nbytes()
         await client.wake_up()
         assert await ask(client, params) == expected
 
@@ -119,7 +121,9 @@ async def test_streams_are_aborted_if_the_caller_says_so(tiny, root, replies):
     async with strict_cluster(tiny, router={"weight_update_root": root}) as cluster:
         cluster.decode.steps.hold()
         in_flight = asyncio.ensure_future(ask(cluster.client))
-        await until(lambda: cluster.decode.steps.holding)
+        body = {"prompt": PROMPT, "max_tokens": 24, "ignore_eos": True}
+        over_http = asyncio.ensure_future(cluster.http.post("/v1/completions", json=body))
+        await until(lambda: cluster.decode.steps.holding and len(cluster.decode.scheduler.sequences) == 2)
         patient = asyncio.ensure_future(cluster.client.update_weights_from_disk("new"))
         await until(lambda: cluster.routers[0].connections.gossip.facts)
         update = asyncio.gather(
@@ -127,6 +131,7 @@ async def test_streams_are_aborted_if_the_caller_says_so(tiny, root, replies):
         )
         with pytest.raises(AbortedError, match="the weights were replaced"):
             await in_flight
+        assert (await over_http).json()["error"]["code"] == "aborted_by_admin"  # So `batch` sends it again.
         cluster.decode.steps.release()
         await update
         assert await ask(cluster.client) == replies[1]
@@ -186,13 +191,19 @@ async def test_a_bad_checkpoint_is_refused_by_name_and_the_old_weights_serve_on(
     edit_json(spoilt("rope") / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
     (path := spoilt("tokenizer") / "tokenizer.json").write_text(path.read_text().replace("</s>", "<end>"))
     save_tiny_model(tmp_path / "shape", hidden_size=48)
+    tensors = take_tensors(folder := spoilt("diverged"))
+    tensors["model.norm.weight"][3] = torch.nan
+    save_shards(folder, {"model.safetensors": tensors}, index=None)
+    shutil.copy(folder / "model.safetensors", spoilt("twice"))
     causes = {
         "torn": "cannot read",
         "partial": "cannot read",
         "pickle": "has no model.safetensors",
-        "rope": "ropes differs",
+        "rope": "ropes is .*5.0",
         "tokenizer": "another tokenizer",
-        "shape": "hidden_size differs",
+        "shape": "hidden_size is 48, and not 72",
+        "diverged": "model.norm.weight in .* has NaN",
+        "twice": "both model.safetensors and shards",
         str(root / "new"): "outside --weight-update-root",
         "absent": "has no folder",
         "": "must not be empty",
@@ -240,16 +251,68 @@ async def test_a_sleeping_cluster_refuses_by_name_takes_an_update_and_keeps_its_
         assert await ask(client) == replies[1]
 
 
-async def test_a_worker_without_room_to_wake_says_so_and_can_be_woken_again(tiny, replies, monkeypatch):
+@pytest.mark.parametrize(("part", "step"), [("backend", "wake"), ("runner", "after_waking")])
+async def test_without_room_to_wake_the_cluster_sleeps_on_and_can_be_woken_again(
+    tiny, replies, monkeypatch, part, step
+):
     def no_room():
         raise torch.OutOfMemoryError
 
     async with strict_cluster(tiny, router=ADMIN) as cluster:
         await cluster.client.sleep()
         with monkeypatch.context() as patch:
-            patch.setattr(cluster.decode.engine.backend, "wake", no_room)
-            with pytest.raises(AbortedError, match="no room for the weights"):
+            patch.setattr(getattr(cluster.decode.engine, part), step, no_room)
+            with pytest.raises(AbortedError, match=r"sleeps on.*no room for the weights"):
                 await cluster.client.wake_up()
-            assert await ask(cluster.client) == replies[0]
+            assert (await cluster.client.status())["is_sleeping"]
+            assert all(node.worker.info.is_asleep for node in cluster.nodes)
         await cluster.client.wake_up()
-        assert not cluster.decode.worker.info.is_asleep
+        assert await ask(cluster.client) == replies[0]
+
+
+async def test_a_call_that_a_later_one_overtakes_fails(tiny, root, replies):
+    shutil.copytree(tiny, root / "old")
+    async with strict_cluster(tiny, router={"weight_update_root": root} | ADMIN) as cluster:
+        client, facts = cluster.client, cluster.routers[0].connections.gossip.facts
+        cluster.decode.steps.hold()
+        in_flight = asyncio.ensure_future(ask(client))
+        await until(lambda: cluster.decode.steps.holding)
+        overtaken = asyncio.gather(
+            client.sleep(), client.update_weights_from_disk("new"), return_exceptions=True
+        )
+        await until(lambda: len(facts) == 2)
+        await asyncio.gather(client.wake_up(), client.update_weights_from_disk("old"))
+        assert all("a later" in str(one) for one in await overtaken)
+        cluster.decode.steps.release()
+        assert await in_flight == replies[0]
+
+
+async def test_a_worker_whose_checkpoint_is_gone_is_not_ready_and_requests_say_why(tiny, root, replies):
+    async with empty_cluster(tiny) as cluster:
+        early = await cluster.add_worker("decode")
+        client, http = await cluster.add_router(weight_update_root=root, worker_wait_seconds=0.2)
+        await client.update_weights_from_disk(folder := shutil.copytree(root / "new", root / "rotated"))
+        shutil.rmtree(folder)
+        await early.crash()
+        cluster.nodes.remove(early)
+        await cluster.add_worker("decode")
+        await until(lambda: [one.state for one in cluster.routers[0].status().workers] == ["failed"])
+        assert (await http.get("/health")).status_code == 503
+        with pytest.raises(UnavailableError, match="rotated is gone"):
+            await ask(client)
+        await client.update_weights_from_disk("new")
+        assert await ask(client) == replies[1]
+
+
+async def test_a_matrix_that_is_saved_wider_than_the_rest_is_rounded(tmp_path):
+    """transformers saves some mixtures' routers so."""
+    old, new = (
+        save_tiny_model(tmp_path / str(seed), seed=seed, **FAMILIES["deepseek-v3"]) for seed in range(2)
+    )
+    tensors = {name: one.float() if ".gate." in name else one for name, one in take_tensors(new).items()}
+    save_shards(new, {"model.safetensors": tensors}, index=None)
+    async with empty_cluster(old) as cluster:
+        await cluster.add_worker("decode")
+        client, _ = await cluster.add_router(weight_update_root=tmp_path)
+        await client.update_weights_from_disk(new)
+        assert await ask(client) == await fresh(new, dtype="bfloat16")

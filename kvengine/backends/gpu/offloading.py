@@ -21,7 +21,7 @@ class Offloading:
     def restore(self) -> None:
         try:
             for tensor, size in zip(self.weights + self.pools, self._sizes, strict=True):
-                tensor.untyped_storage().resize_(size)
+                _resize(tensor, size)
         except RuntimeError:
             self._free()
             raise
@@ -31,5 +31,10 @@ class Offloading:
     def _free(self) -> None:
         self._device.synchronize()
         for tensor in self.weights + self.pools:
-            tensor.untyped_storage().resize_(0)
+            _resize(tensor, 0)
         self._device.give_back_memory()
+
+
+def _resize(tensor: Tensor, size: int) -> None:
+    if (storage := tensor.untyped_storage()).resizable():  # In the interpreter, NumPy may have a view of it.
+        storage.resize_(size)

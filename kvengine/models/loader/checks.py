@@ -48,7 +48,7 @@ def check_tensors(
     if form and shape.experts and (not headers or any(".experts." in name for name in coded)):
         _check_quantised_experts(shape, form, tp_sizes)
     if not headers:
-        advice = "convert any .bin weights to that, or run without weights by --load-format dummy"
+        advice = "convert any .bin weights to that, or start a server without weights by --load-format dummy"
         raise StartupError(f"{folder} has no {WHOLE}; {advice}")
     if shape.tied_embeddings and parts[HEAD]:
         wanted[HEAD] = wanted[EMBEDDING]

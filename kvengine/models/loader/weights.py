@@ -23,7 +23,7 @@ from kvengine.models.spec import DTYPES, ModelSpec, spec_of
 from kvengine.quantization.formats import SCALE_NAMES, Format
 from kvengine.quantization.matrices import RUN, Kind, Weight, bytes_per_weight, in_groups, quantise, stacked
 from kvengine.quantization.unpacking import unpack
-from kvrelay.errors import explained
+from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Destination(NamedTuple):
 
 class Weights(ABC):
     dtype: torch.dtype  # Of what is not quantised.
+    refuses_non_finite = False  # As a training run that has diverged leaves them.
 
     def __init__(self, spec: ModelSpec, destination: Destination) -> None:
         self.spec = spec
@@ -135,7 +136,10 @@ class Checkpoint(Weights):
             pieces = tensor.split_with_sizes([end - start for start, end in pairwise(edges)], layout.axis)
             for unit, piece in zip(units, pieces, strict=True):
                 self._add_to_digest(f"{name} {unit}", piece)
-        return tensor if as_saved else tensor.to(self._cast or tensor.dtype)
+        tensor = tensor if as_saved else tensor.to(self._cast or tensor.dtype)
+        if self.refuses_non_finite and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise StartupError(f"{name} in {self._files.path} has NaN or infinite values")
+        return tensor
 
     def fingerprint(self, collect: Callable[[int], list[int]]) -> str:
         total = sum(collect(self._digest % _DIGESTS))
