@@ -92,7 +92,7 @@ class Host:
         longest = context + _BLOCK_SIZE + steps + 8
         spec = replace(spec_of(read_config(folder)), max_positions=longest)
         limits = Limits(_BLOCK_SIZE, streams * (blocks_for(longest, _BLOCK_SIZE) + 2), streams, 8192)
-        self._backend, model = _IdleBackend(), cast(Any, SimpleNamespace(spec=spec, group=Group()))
+        self._backend, model = _IdleBackend(), cast(Any, SimpleNamespace(spec=spec, group=Group(), lora=None))
         self._runner = DeviceRunner(self._backend, model, torch.bfloat16, replace(limits, num_blocks=1))
         self._runner._graphs = dict.fromkeys(self._runner.graph_sizes(), lambda: None)
         self.state = WorkerState("decode", limits, [self._runner.cache.geometry], "kv")

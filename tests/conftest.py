@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 from pathlib import Path
@@ -25,9 +26,15 @@ def pytest_runtest_setup(item):
         need_nixl()
 
 
+class Loop(asyncio.SelectorEventLoop):
+    def call_soon_threadsafe(self, *arguments, **options):
+        """gRPC may learn that a cancelled call has ended only during the next test, and would fail that."""
+        return None if self.is_closed() else super().call_soon_threadsafe(*arguments, **options)
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
-    return "asyncio"
+    return "asyncio", {"loop_factory": Loop}
 
 
 @pytest.fixture(scope="session")

@@ -55,9 +55,8 @@ async def replies(tiny, root):
     ("config", "settings"),
     [
         (DIVISIBLE, {"tp_size": 2, "quantization": "int8"}),
-        (FAMILIES["gpt-oss"], {}),
         pytest.param({}, TRITON, id="triton"),
-        *(long(FAMILIES[name], {}) for name in FAMILIES if name != "gpt-oss"),
+        *(long(FAMILIES[name], {}) for name in FAMILIES),
         long(FAMILIES["deepseek-v3"], {"kernels": "torch"}),
         *(
             pytest.param(FAMILIES[name], TRITON | more, marks=pytest.mark.long, id=f"triton-{name}")

@@ -145,7 +145,7 @@ def test_what_would_not_match_is_refused_by_name_before_a_worker_and_by_one(copy
 
 def test_an_adapter_is_refused(copy_of):
     ((folder := copy_of("llama2")) / "adapter_config.json").write_text("{}")
-    with pytest.raises(StartupError, match="adapters are not supported"):
+    with pytest.raises(StartupError, match="is an adapter; serve its base model"):
         locate_model(Settings(model=str(folder)))
 
 
