@@ -52,9 +52,8 @@ class Adapters:
         self._listed = settings.lora_paths
         # None for a listed one that no worker has checked yet.
         self._served: dict[str, pb.Adapter | None] = dict.fromkeys(self._listed)
-        self._former = OrderedDict[
-            tuple[str, str], tuple[pb.Adapter, float]
-        ]()  # By name and id, with its end.
+        # Replaced and unloaded versions, by name and id, each with the time until which streams resume on it.
+        self._former = OrderedDict[tuple[str, str], tuple[pb.Adapter, float]]()
         self._checks: dict[str, asyncio.Task[pb.Adapter]] = {}
         self._checking_all: asyncio.Task[None] | None = None
         connections.gossip.on_change.append(self._note)

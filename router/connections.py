@@ -142,10 +142,9 @@ class WorkerConnections:
             task.add_done_callback(self._resets.discard)
 
     def _review_workers(self, fact: pb.Fact) -> None:
-        for worker in (
-            [*self._dispatcher.workers] if fact.WhichOneof("value") in ("checkpoint", "is_asleep") else ()
-        ):
-            self._dispatcher.set_outdated(worker, self._outdated.review(worker))
+        if fact.WhichOneof("value") in ("checkpoint", "is_asleep"):
+            for worker in [*self._dispatcher.workers]:
+                self._dispatcher.set_outdated(worker, self._outdated.review(worker))
 
     def _follow_lists(self, link: _Link) -> None:
         worker = link.worker

@@ -304,9 +304,9 @@ class Dispatcher:
 
     def _able(self, job: Job) -> list[WorkerView]:
         able = self.workers.shortlist(job, seeks_room=self._pacing.is_short_of_room(self._now))
-        return (
-            [one for one in able if one not in job.lacking_adapter] or able if job.lacking_adapter else able
-        )
+        if not job.lacking_adapter:
+            return able
+        return [one for one in able if one not in job.lacking_adapter] or able
 
     def _on_admitted(self, owner: Assignment, cached_tokens: int) -> None:
         job, owner.admitted = owner.job, True
