@@ -90,10 +90,10 @@ def draft_spans(plan: Plan) -> Indices:
 def lora_tiles(plan: Plan, layout: Layout, size: int) -> list[Indices]:
     """As `ops.LoraKernels` takes them, of `size` rows each: for the tokens, and for the logit rows."""
     slots = indices([chunk.lora_slot for chunk in plan]).repeat(layout.spans[:, 1])
-    return [_tiles(slots, size), _tiles(slots[layout.logit_rows], size)]
+    return [tiles_by_slot(slots, size), tiles_by_slot(slots[layout.logit_rows], size)]
 
 
-def _tiles(slots: Indices, size: int) -> Indices:
+def tiles_by_slot(slots: Indices, size: int) -> Indices:
     rows = slots.argsort(kind="stable")[np.count_nonzero(slots < 0) :]
     counts = np.bincount(slots[rows])
     each = -(-counts // size)

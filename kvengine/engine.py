@@ -29,7 +29,7 @@ from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
 from kvengine.models.holdings import Holdings
 from kvengine.models.layers.lora import Lora
-from kvengine.models.loader.adapters import most_values
+from kvengine.models.loader.adapters import AdapterLimits, most_values
 from kvengine.models.loader.tensors import parameters, parameters_read
 from kvengine.models.loader.weights import Destination, Weights, open_weights
 from kvengine.models.ops import Backend
@@ -163,14 +163,12 @@ def _build(
     # The last rank gets what is left over. A draft model has every group in the blocks of the first.
     own = {tp_size: needs_of(spec, weights, Rank(tp_size - 1, tp_size)) for tp_size in spec.tp_sizes}
     more = needs_of(*draft) if draft else Needs(0, 0)
-    lora_slots = settings.max_loras * settings.enable_lora
+    lora_slots, lora_limits = settings.max_loras * settings.enable_lora, AdapterLimits.of(settings)
     adapters = lora_slots and lora_slots + settings.cpu_loras * (not device.has_own_memory)
 
     def lora_bytes(tp_size: int) -> int:
         rank = Rank(tp_size - 1, tp_size)
-        return (
-            adapters and adapters * most_values(spec, rank, settings.max_lora_rank) * weights.dtype.itemsize
-        )
+        return adapters and adapters * most_values(spec, rank, lora_limits) * weights.dtype.itemsize
 
     needs = {
         size: Needs(
@@ -204,7 +202,7 @@ def _build(
     if len(set(group.collect(zlib.crc32(hardware.name.encode())))) > 1:
         raise StartupError("a worker's GPUs must all be of one kind; choose them with CUDA_VISIBLE_DEVICES")
     limits = _agreed(limits, group)
-    lora = Lora(spec, backend, rank, device, lora_slots, settings.max_lora_rank) if lora_slots else None
+    lora = Lora(spec, backend, rank, device, lora_slots, lora_limits) if lora_slots else None
     model = Decoder(spec, weights, backend, group, lora, holdings := Holdings())
     make_runner = partial(runner_kind, backend, model, kv_dtype)
     draft_model = Decoder(*draft, backend, Group()) if draft else None

@@ -255,6 +255,10 @@ class WorkerSettings(ClusterSettings):
 
     max_loras: int = Field(8, ge=1, le=1024, description="The most adapters in one batch.")
     max_lora_rank: int = Field(16, ge=1, le=512, description="The highest rank that an adapter may have.")
+    enable_moe_lora: bool = Field(
+        False,
+        description="Lets adapters change routed experts too, for which each slot takes far more memory.",
+    )
     max_cpu_loras: int | None = Field(
         None,
         ge=1,

@@ -119,7 +119,7 @@ class Worker(stubs.WorkerServiceServicer):
             host_blocks_total=tiers.pools(0)[HOST].total,
             disk_blocks_total=tiers.pools(0)[DISK].total,
             max_loras=limits.lora_slots,
-            max_lora_rank=engine.runner.lora.max_rank if engine.runner.lora else 0,
+            max_lora_rank=engine.runner.lora.limits.max_rank if engine.runner.lora else 0,
             rank_addresses=[link.greeting.result() for link in followers],
         )
         self._reporter = Reporter(self.state.reports, self._load)

@@ -1,6 +1,7 @@
 """`python -m kvbench.live.adapters FOLDER [FLAGS]`: what LoRA costs, in speed and in memory.
 
-A cluster without LoRA and one with many adapters take turns. The adapters change every projection.
+A cluster without LoRA and one with many adapters take turns. The adapters change every projection, and with
+`--enable-moe-lora` those of routed experts too.
 """
 
 import argparse
@@ -26,10 +27,12 @@ from kvrelay.figures import print_table
 _IN_A_BATCH = 8
 
 
-def write_adapters(model: Path, root: Path, count: int, rank: int) -> dict[str, Path]:
+def write_adapters(
+    model: Path, root: Path, count: int, rank: int, *, with_experts: bool = False
+) -> dict[str, Path]:
     """They share one file of tensors, and differ in their scales, so each has its own id."""
     tensors, folders = {}, {f"adapter-{index}": root / str(index) for index in range(count)}
-    for name, layout in targets(shape_of(read_config(model))).items():
+    for name, layout in targets(shape_of(read_config(model)), with_experts=with_experts).items():
         if layout.is_projection:
             module, (outputs, inputs) = f"base_model.model.{name.removesuffix('.weight')}", layout.shape
             tensors[f"{module}.lora_A.weight"] = torch.randn(rank, inputs) * inputs**-0.5
@@ -62,7 +65,9 @@ def main() -> None:
     model = asked.model
     with tempfile.TemporaryDirectory() as root:
         folders, config = (
-            write_adapters(model, Path(root), asked.adapters, asked.rank),
+            write_adapters(
+                model, Path(root), asked.adapters, asked.rank, with_experts="--enable-moe-lora" in flags
+            ),
             Path(root) / "lora.yaml",
         )
         modules = {name: str(folder) for name, folder in folders.items()}

@@ -110,6 +110,8 @@ class Budget:
         if least * block_bytes > room:
             flag = "--num-kv-blocks" if settings.num_kv_blocks else "--max-model-len"
             way_out = f"lower {flag}" if room > block_bytes else self.ways_out
+            if settings.enable_lora:
+                way_out += "; or lower --max-loras or --max-lora-rank, since adapters count as weights"
             if self.unshared:
                 way_out = f"{_smallest_tp_size(needs, least, self.unshared - running)}; or {way_out}"
             raise StartupError(

@@ -47,17 +47,13 @@ class Matrix(Product[Array], Protocol[Array]):
         """`weight[indices]`, in float32."""
 
 
-class Mixture(Protocol[Array]):
-    def mix(self, x: Array, scores: Array) -> Array:
-        """The weighted sum of the experts that `scores[token, expert]` choose. Of equals, the first wins."""
-
-
 class LoraParts(NamedTuple, Generic[Array]):
     """The runs of one product's outputs that each have an A and a B of their own."""
 
     spans: Array  # [part, (its row in the table, first input, inputs, first output, outputs)]
     inputs: int  # Of each. A first input is a multiple of it.
     most_outputs: int
+    most_rank: int  # A multiple of 16.
     alignment: int  # It divides every first output and count of outputs.
     looks_up: bool  # `x` holds token ids, as for an embedding.
 
@@ -75,7 +71,30 @@ class LoraKernels(Protocol[Array]):
         """An A or a B on the host, flat, in the order that the kernels read."""
 
     def add(self, out: Array, x: Array, tiles: Array, parts: LoraParts[Array]) -> None:
-        """`out += x @ A.T @ B.T`. Each of `tiles` is a slot, and then its rows. Padding is -1."""
+        """`out += x @ A.T @ B.T`. Each of `tiles` is a slot, and then its rows. Padding is -1.
+
+        A tile of one expert's pairs has `slot + expert * slots`, and takes the part so many rows further on.
+        """
+
+
+class ExpertLora(NamedTuple, Generic[Array]):
+    """A step's adapters, for one layer's experts. Each of the two products has the first expert's part."""
+
+    kernels: LoraKernels[Array]
+    slots: int
+    tiles: Array  # Of tokens.
+    gate_up: LoraParts[Array]
+    down: LoraParts[Array]
+
+    def most_tiles(self, pairs: int, experts: int) -> int:
+        """Of so many pairs of a token and an expert, once they are grouped by expert and adapter."""
+        groups = min(pairs, experts * self.slots)
+        return groups + (pairs - groups) // self.kernels.tile_rows
+
+
+class Mixture(Protocol[Array]):
+    def mix(self, x: Array, scores: Array, lora: ExpertLora[Array] | None = None) -> Array:
+        """The weighted sum of the experts that `scores[token, expert]` choose. Of equals, the first wins."""
 
 
 class KvStore(Protocol):
@@ -161,9 +180,7 @@ class Backend(Protocol[Array]):
     def head_matrices(self, weights: torch.Tensor) -> Product[Array]:
         """`weights[head, output, input]`. Each head's columns of `x` take that head's matrix."""
 
-    def lora_kernels(
-        self, values: torch.Tensor, table: torch.Tensor, most_rank: int
-    ) -> LoraKernels[Array]: ...
+    def lora_kernels(self, values: torch.Tensor, table: torch.Tensor) -> LoraKernels[Array]: ...
 
     def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> torch.Tensor:
         """`dtype` is that of the weights."""

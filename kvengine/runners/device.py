@@ -21,7 +21,7 @@ from kvengine.batch import Indices, Layout, draft_spans, indices, runs
 from kvengine.cache.limits import Limits
 from kvengine.models.decoder import Model
 from kvengine.models.ops import KvStore
-from kvengine.plan import GREEDY, Chunk, Draw, Plan, Sampled, tokens_by_key
+from kvengine.plan import GREEDY, NO_SLOT, Chunk, Draw, Plan, Sampled, tokens_by_key
 from kvengine.runners.base import Pending, Runner
 from kvengine.runners.buckets import buckets, eager_sizes
 from kvengine.runners.edits import Edits
@@ -138,7 +138,8 @@ class DeviceRunner(Runner[Tensor]):
                 )
             for tokens in eager_sizes(self.limits):  # Each size has its own choice of kernels.
                 blocks = [0] * blocks_for(tokens, self.limits.block_size)
-                self.forward([Chunk("warm-up", 0, [0] * tokens, blocks, (GREEDY,))])
+                for slot in (NO_SLOT, 0)[: 1 + bool(self.lora and self.lora.limits.covers_experts)]:
+                    self.forward([Chunk("warm-up", 0, [0] * tokens, blocks, (GREEDY,), lora_slot=slot)])
             one = self._arrays([Chunk("capture", 0, [0], [0], (GREEDY,))])
             self._graphs = dict.fromkeys(self.graph_sizes(), lambda: None)
             for bucket in sorted(self._graphs, reverse=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from kvengine.models.loader.adapters import FILES, AdapterFiles
+from kvengine.models.loader.adapters import FILES, AdapterFiles, AdapterLimits
 from kvengine.models.shape import ModelShape
 from kvrelay.errors import StartupError, explained
 from kvrelay.files import folder_within
@@ -43,7 +43,7 @@ def check_listed(settings: Settings, base: Path, shape: ModelShape) -> None:
     """Those of --lora-modules, without reading their values."""
     for name, path in settings.lora_paths.items():
         try:
-            AdapterFiles(folder_of(*locate(path)), base, shape, settings.max_lora_rank).check_copies()
+            AdapterFiles(folder_of(*locate(path)), base, shape, AdapterLimits.of(settings)).check_copies()
         except StartupError as error:
             raise StartupError(f"the adapter {name}: {error}") from None
 

@@ -65,7 +65,7 @@ class AdapterStore:
     def _files(self, path: str, revision: str) -> AdapterFiles:
         engine = self._engine
         with explained(f"cannot read {path}"):
-            return AdapterFiles(folder_of(path, revision), engine.folder, engine.spec, self._lora.max_rank)
+            return AdapterFiles(folder_of(path, revision), engine.folder, engine.spec, self._lora.limits)
 
     def _read(self, files: AdapterFiles, path: str) -> tuple[str, PackedAdapter]:
         with explained(f"cannot use {path}"):

@@ -12,7 +12,14 @@ from kvrelay.calls import ResumableStream, generate_request
 from kvrelay.v1 import inference_pb2 as pb
 from tests.support.adapters import load_with_peft, save_adapter
 from tests.support.cluster import empty_cluster, seeded, strict_cluster, two_workers, until
-from tests.support.models import DIVISIBLE, load_reference, random_prompt, reference_greedy, save_tiny_model
+from tests.support.models import (
+    ARCHITECTURES,
+    DIVISIBLE,
+    load_reference,
+    random_prompt,
+    reference_greedy,
+    save_tiny_model,
+)
 from tests.support.variants import long
 
 NAMES = ["a", "b", "c"]
@@ -20,12 +27,15 @@ LORA = {"enable_lora": True}
 PROMPT, LONG = random_prompt(40), seeded(60)
 
 
+def save_adapters(base, root):
+    for seed, name in enumerate(NAMES):
+        save_adapter(base, root / name, seed=seed, r=4 + 6 * seed)
+    return root
+
+
 @pytest.fixture(scope="module")
 def root(tiny, tmp_path_factory):
-    root = tmp_path_factory.mktemp("adapters")
-    for seed, name in enumerate(NAMES):
-        save_adapter(tiny, root / name, seed=seed, r=4 + 6 * seed)
-    return root
+    return save_adapters(tiny, tmp_path_factory.mktemp("adapters"))
 
 
 def listed(root, **more):
@@ -51,10 +61,15 @@ async def each_at_once(client, names):
     return await asyncio.gather(*(tokens(client, name) for name in names))
 
 
-async def test_greedy_tokens_are_pefts_in_one_batch_cold_and_cached(tiny, root):
+@pytest.mark.parametrize("has_experts", [False, long(True)])
+async def test_greedy_tokens_are_pefts_in_one_batch_cold_and_cached(tiny, root, tmp_path, has_experts):
+    if has_experts:
+        tiny, root = save_tiny_model(tmp_path / "base", **ARCHITECTURES["qwen3-moe"]), tmp_path
+        save_adapters(tiny, root)
     models = {"": load_reference(tiny)} | {name: load_with_peft(tiny, root / name) for name in NAMES}
     expected = [reference_greedy(model, PROMPT, 24) for model in models.values()]
-    async with strict_cluster(tiny, dtype="float32", router=listed(root), **LORA) as cluster:
+    settings = {"dtype": "float32", "enable_moe_lora": has_experts, **LORA}
+    async with strict_cluster(tiny, router=listed(root), **settings) as cluster:
         widest, cluster.decode.steps.pause = set(), 0.01
         cluster.decode.steps.hold(lambda plan: widest.add(len({one.lora_slot for one in plan})))
         for cached in (0, 32):

@@ -14,6 +14,12 @@ def every_module(folder):
     return [name for name, one in load_reference(folder).named_modules() if isinstance(one, kinds)]
 
 
+def every_parameter(folder):
+    """Routed experts and their routers, which are no modules."""
+    ends = ".experts.gate_up_proj", ".experts.down_proj", ".gate.weight", ".router.weight"
+    return [name for name, _ in load_reference(folder).named_parameters() if name.endswith(ends)]
+
+
 def save_adapter(base, folder, *, seed=0, **config):
     torch.manual_seed(seed)
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config

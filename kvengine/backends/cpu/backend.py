@@ -68,8 +68,8 @@ class CpuBackend(Backend[Array]):
     def head_matrices(self, weights: torch.Tensor) -> PackedHeadMatrices:
         return PackedHeadMatrices(weights, self._arena, self._launcher)
 
-    def lora_kernels(self, values: torch.Tensor, table: torch.Tensor, most_rank: int) -> PackedLora:
-        return PackedLora(values, table, most_rank, self._launcher)
+    def lora_kernels(self, values: torch.Tensor, table: torch.Tensor) -> PackedLora:
+        return PackedLora(values, table, self._launcher)
 
     def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.from_numpy(self._arena.zeros((slots, capacity), dtype)).view(dtype)

@@ -78,10 +78,14 @@ def add_products(
     """With `token_ids` in place of `x`, the first product is a look-up."""
     memory = np.zeros(_ROWS * most_rank + LANES, np.float32)
     low = address(memory)
-    for item in range(*share(len(tiles) * len(spans), part, parts)):
+    used = len(tiles)
+    while used and tiles[used - 1, 0] < 0:  # So that the threads share the real ones evenly.
+        used -= 1
+    for item in range(*share(used * len(spans), part, parts)):
         tile, own = divmod(item, len(spans))
-        slot, rows = tiles[tile, 0], at(address(tiles), tile * (1 + _ROWS) + 1)
-        index, first_input, inputs = spans[own, 0], spans[own, 1], spans[own, 2]
+        expert, slot = divmod(tiles[tile, 0], len(table))
+        rows = at(address(tiles), tile * (1 + _ROWS) + 1)
+        index, first_input, inputs = spans[own, 0] + expert, spans[own, 1], spans[own, 2]
         rank, a = table[slot, index, 0], at(address(values), slot * values.shape[1] + table[slot, index, 1])
         if not rank:
             continue
@@ -99,14 +103,43 @@ def add_products(
     memory[0] = 0  # Or it would be freed while only the pointer is in use.
 
 
+def group_pairs(
+    token_tiles: Any, tokens: Any, starts: Any, slots: int, tiles: Any, part: int, _: int
+) -> None:
+    """Fills `tiles` with the pairs of `experts.route`, by expert and adapter."""
+    if part:
+        return
+    slot_of, used = np.full(len(tokens), -1), 0
+    for tile in range(len(token_tiles)):
+        for row in range(1, 1 + _ROWS):
+            if token_tiles[tile, row] >= 0:
+                slot_of[token_tiles[tile, row]] = token_tiles[tile, 0]
+    for tile in range(len(tiles)):
+        for row in range(1 + _ROWS):
+            tiles[tile, row] = -1
+    latest = np.full(slots, -1)  # Each slot's last tile.
+    filled = np.zeros(slots, np.int64)
+    for expert in range(len(starts) - 1):
+        first_tile = used
+        for pair in range(starts[expert], starts[expert + 1]):
+            slot = slot_of[tokens[pair]]
+            if slot < 0:
+                continue
+            if latest[slot] < first_tile or filled[slot] == _ROWS:
+                tiles[used, 0], latest[slot], filled[slot] = slot + expert * slots, used, 0
+                used += 1
+            filled[slot] += 1
+            tiles[latest[slot], filled[slot]] = pair
+
+
 _NO_IDS = np.empty(0, np.int64)
 
 
 class PackedLora:
     tile_rows = _ROWS
 
-    def __init__(self, values: Tensor, table: Tensor, most_rank: int, launcher: Launcher) -> None:
-        self._pool, self._launcher = (as_storage(values), table.numpy(), most_rank), launcher
+    def __init__(self, values: Tensor, table: Tensor, launcher: Launcher) -> None:
+        self._pool, self._launcher = (as_storage(values), table.numpy()), launcher
         self._kernel = writer(add_products, values.dtype)
         self._lanes = torch.from_numpy(np.argsort(lane_slots(values.dtype)))
 
@@ -115,4 +148,4 @@ class PackedLora:
 
     def add(self, out: Array, x: Array, tiles: Array, parts: LoraParts[Array]) -> None:
         inputs = (NO_ROWS, x) if parts.looks_up else (x, _NO_IDS)
-        self._launcher.call(self._kernel, *inputs, tiles, parts.spans, *self._pool, out)
+        self._launcher.call(self._kernel, *inputs, tiles, parts.spans, *self._pool, parts.most_rank, out)

@@ -11,9 +11,10 @@ from kvengine.backends.cpu import experts as kernels
 from kvengine.backends.cpu.calls import writer
 from kvengine.backends.cpu.emit import LANES
 from kvengine.backends.cpu.launcher import Array, Launcher
+from kvengine.backends.cpu.lora import group_pairs
 from kvengine.backends.cpu.memory import Arena, vectors
 from kvengine.backends.cpu.panels import panels_for
-from kvengine.models.ops import ExpertExtras, ExpertWeights
+from kvengine.models.ops import ExpertExtras, ExpertLora, ExpertWeights
 from kvengine.models.parts import Activation, Experts
 from kvengine.quantization.matrices import Weight
 
@@ -111,7 +112,7 @@ class PackedMixture:
             for matrix, weight, bias in zip(self._matrices, pair, extras[2:], strict=True):
                 matrix.put(weight, None if bias is None else bias[index], index)
 
-    def mix(self, x: Array, scores: Array) -> Array:
+    def mix(self, x: Array, scores: Array, lora: ExpertLora[Array] | None = None) -> Array:
         experts, empty, call = self._experts, self._launcher.empty, self._launcher.call
         weights, places = empty(len(x), experts.chosen), empty(len(x), experts.chosen, dtype=np.int64)
         tokens, starts = empty(places.size, dtype=np.int64), empty(experts.total + 1, dtype=np.int64)
@@ -126,8 +127,15 @@ class PackedMixture:
             tokens,
             starts,
         )
-        gate_up = self._matrices[0].multiply(take_rows(self._launcher, x, tokens), starts)
-        hidden = self._activate(gate_up, experts.activation)
+        gate_up = self._matrices[0].multiply(inputs := take_rows(self._launcher, x, tokens), starts)
+        if lora:
+            tiles = empty(lora.most_tiles(len(tokens), experts.total), lora.tiles.shape[1], dtype=np.int64)
+            call(writer(group_pairs), lora.tiles, tokens, starts, lora.slots, tiles)
+            lora.kernels.add(gate_up, inputs, tiles, lora.gate_up)
+        del inputs  # The results may have its memory.
+        results = self._matrices[1].multiply(hidden := self._activate(gate_up, experts.activation), starts)
+        if lora:
+            lora.kernels.add(results, hidden, tiles, lora.down)
         out = empty(*x.shape)
-        call(writer(kernels.combine), self._matrices[1].multiply(hidden, starts), weights, places, out)
+        call(writer(kernels.combine), results, weights, places, out)
         return out

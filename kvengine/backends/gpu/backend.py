@@ -103,8 +103,8 @@ class TritonBackend(Backend[Tensor]):
         self._offloading.weights += matrices.memory
         return matrices
 
-    def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TritonLora:
-        return TritonLora(values, table, most_rank)
+    def lora_kernels(self, values: Tensor, table: Tensor) -> TritonLora:
+        return TritonLora(values, table)
 
     def lora_values(self, slots: int, capacity: int, dtype: torch.dtype) -> Tensor:
         self._offloading.weights.append(

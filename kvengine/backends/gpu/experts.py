@@ -76,12 +76,15 @@ def _own_tile(counts, TOTAL: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.conste
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_gate_up(
     x, x_scales, weight, weight_stride, scales, scale_stride, out, lists, counts, tokens, size, inputs,
-    bias,
+    bias, lora,
     SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr, BARE: tl.constexpr,
     TOTAL: tl.constexpr, PADDED: tl.constexpr, CHOSEN: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """`out[pair]` is its gated up projection, for a tile of one expert's pairs."""
+    """`out[pair]` is its gated up projection, for a tile of one expert's pairs.
+
+    `lora[pair]` is what its adapter adds to the product. For a token with none it is 0, which changes no bit.
+    """
     expert, places = _own_tile(counts, TOTAL, PADDED, ROWS)
     if expert >= TOTAL:
         return
@@ -97,6 +100,8 @@ def multiply_gate_up(
     )  # fmt: skip
     if bias is not None:
         sums += tl.load(bias + expert * 2 * size + columns)[:, None]
+    if lora is not None:
+        sums += tl.load(lora + pair.to(tl.int64)[None, :] * 2 * size + columns[:, None])
     gate, up = tl.split(tl.permute(tl.reshape(sums, (COLUMNS // 16, 2, 8, ROWS)), (0, 2, 3, 1)))
     column = first + tl.arange(0, COLUMNS // 2)[:, None]
     hidden = tl.reshape(gated(gate, up, SLOPE, CUBIC, LIMIT, OFFSET, BARE), (COLUMNS // 2, ROWS))
@@ -106,7 +111,7 @@ def multiply_gate_up(
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_down(
     x, x_scales, weight, weight_stride, scales, scale_stride, results, lists, counts, tokens, outputs, inputs,
-    bias, weights, arrivals, out, TOTAL: tl.constexpr, PADDED: tl.constexpr, CHOSEN: tl.constexpr,
+    bias, lora, weights, arrivals, out, TOTAL: tl.constexpr, PADDED: tl.constexpr, CHOSEN: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Fills `results[pair]`. Given zeros in `arrivals[token, tile]`, a token's last program also combines."""
@@ -124,6 +129,8 @@ def multiply_down(
     if bias is not None:
         sums += tl.load(bias + expert * outputs + column % outputs)[:, None]
     column = column[:, None]
+    if lora is not None:
+        sums += tl.load(lora + pair[None, :] * outputs + column % outputs)
     tl.store(results + pair[None, :] * outputs + column, sums, is_live[None, :] & (column < outputs))
     if arrivals is not None:
         token = pair // CHOSEN

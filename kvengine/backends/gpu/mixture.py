@@ -14,10 +14,11 @@ from kvengine.backends.gpu import tilings
 from kvengine.backends.gpu.activations import Activations, activated, constants, quantised
 from kvengine.backends.gpu.autotune import Autotuner, Candidate
 from kvengine.backends.gpu.launch import launch
+from kvengine.backends.gpu.lora import PairTiles
 from kvengine.backends.gpu.stack import Stack
 from kvengine.backends.gpu.tilings import Tiling
 from kvengine.backends.oracle import backend as oracle
-from kvengine.models.ops import ExpertExtras, ExpertWeights
+from kvengine.models.ops import ExpertExtras, ExpertLora, ExpertWeights
 from kvengine.models.parts import Experts
 from kvengine.platform.device import Device
 
@@ -29,6 +30,7 @@ class _Routed(NamedTuple):
     weights: Tensor  # [pair]
     lists: Tensor  # [expert, token]
     counts: Tensor  # [expert]
+    lora: PairTiles | None
 
 
 class TunedMixture:
@@ -77,8 +79,8 @@ class TunedMixture:
             self._gate_up.put(index, gate_up)
             self._down.put(index, down)
 
-    def mix(self, x: Tensor, scores: Tensor) -> Tensor:
-        return self._tuner.best(self, len(x)).run(self, x, scores) if len(x) else x
+    def mix(self, x: Tensor, scores: Tensor, lora: ExpertLora[Tensor] | None = None) -> Tensor:
+        return self._tuner.best(self, len(x)).run(self, x, scores, lora) if len(x) else x
 
     def candidates(self, size: int) -> list[Candidate]:
         pairs, found = size * self._experts.chosen, list[Candidate]()
@@ -119,7 +121,7 @@ class TunedMixture:
 
         return oracle.mix(self._experts, x[rows].float(), scores[rows].float(), self._extras, matrices_of)
 
-    def _route(self, x: Tensor, scores: Tensor, counts: Tensor) -> _Routed:
+    def _route(self, x: Tensor, scores: Tensor, counts: Tensor, lora: ExpertLora[Tensor] | None) -> _Routed:
         (tokens, width), experts = x.shape, self._experts
         weights = x.new_empty(tokens * experts.chosen, dtype=torch.float32)
         lists = counts.new_empty(experts.total, tokens)
@@ -130,16 +132,25 @@ class TunedMixture:
             COLUMNS=next_power_of_2(width), **self._sizes, RENORMALISE=experts.renormalise,
             num_warps=4 if self._takes_fp8 else 1,
         )  # fmt: skip
-        return _Routed(inputs, weights, lists, counts)
+        return _Routed(
+            inputs, weights, lists, counts, PairTiles(lora, lists, counts, experts.chosen) if lora else None
+        )
 
     def _triton(
-        self, x: Tensor, scores: Tensor, pair: tuple[Tiling, Tiling], fp8: bool, fuses_sum: bool = False
+        self,
+        x: Tensor,
+        scores: Tensor,
+        lora: ExpertLora[Tensor] | None = None,
+        *,
+        pair: tuple[Tiling, Tiling],
+        fp8: bool,
+        fuses_sum: bool = False,
     ) -> Tensor:
         (tokens, width), size, total = x.shape, self._down.inputs, self._experts.total
         pairs, tiles = tokens * self._experts.chosen, cdiv(width, pair[1].COLUMNS)
         # One launch clears both.
         zeros = x.new_zeros((start := total + -total % 4) + tokens * tiles * fuses_sum, dtype=torch.int32)
-        routed = self._route(x, scores, zeros[:total])
+        routed = self._route(x, scores, zeros[:total], lora)
 
         def multiply(
             kernel: Any, stack: Stack, tiling: Tiling, columns: int, rows: Activations, *more: Any
@@ -162,6 +173,7 @@ class TunedMixture:
             routed.x,
             hidden,
             self._extras.gate_up_bias,
+            routed.lora and routed.lora.gate_up(x),
             *constants(self._experts.activation),
         )
         rows = quantised(hidden) if self._takes_fp8 else Activations(hidden)
@@ -174,23 +186,27 @@ class TunedMixture:
             rows,
             results,
             self._extras.down_bias,
+            routed.lora and routed.lora.down(hidden),
             routed.weights,
             arrivals,
             out,
         )
         return out if fuses_sum else self._combine(results, None, routed.weights, out)
 
-    def _grouped_mm(self, x: Tensor, scores: Tensor) -> Tensor:
-        routed = self._route(x, scores, x.new_zeros(self._experts.total, dtype=torch.int32))
+    def _grouped_mm(self, x: Tensor, scores: Tensor, lora: ExpertLora[Tensor] | None = None) -> Tensor:
+        routed = self._route(x, scores, x.new_zeros(self._experts.total, dtype=torch.int32), lora)
         ends = routed.counts.cumsum(0, dtype=torch.int32)
         rows = torch.arange(len(routed.weights), device=x.device)
         owners = torch.searchsorted(ends, rows, right=True)
         pairs = routed.lists[owners, rows - (ends - routed.counts)[owners]].long()
         gate_up = functional.grouped_mm(x[pairs // self._experts.chosen], self._gate_up.values.mT, offs=ends)
-        results = functional.grouped_mm(
-            activated(gate_up, self._experts.activation, fp8=False).values, self._down.values.mT, offs=ends
-        )
+        if routed.lora:
+            gate_up += routed.lora.gate_up(x)[pairs]
+        hidden = activated(gate_up, self._experts.activation, fp8=False).values
+        results = functional.grouped_mm(hidden, self._down.values.mT, offs=ends)
         places = torch.empty_like(rows).scatter_(0, pairs, rows)
+        if routed.lora:
+            results += routed.lora.down(hidden[places])[pairs]
         return self._combine(results, places, routed.weights, torch.empty_like(x))
 
     def _combine(self, results: Tensor, places: Tensor | None, weights: Tensor, out: Tensor) -> Tensor:

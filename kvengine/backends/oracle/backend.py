@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvengine.backends.oracle.attention import TorchCache, TorchLatentCache, rms_norm
-from kvengine.backends.oracle.lora import TorchLora
+from kvengine.backends.oracle.lora import TorchLora, tiles_of_expert
 from kvengine.backends.oracle.recurrent import TorchRecurrentCache
 from kvengine.batch import Batch, Indices
-from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertWeights
+from kvengine.models.ops import NO_EXTRAS, Backend, ExpertExtras, ExpertLora, ExpertWeights
 from kvengine.models.parts import Activation, Experts, LatentAttention, Recurrent
 from kvengine.models.spec import CacheGroup
 from kvengine.plan import Draw
@@ -55,15 +55,20 @@ def mix(
     scores: Tensor,
     extras: ExpertExtras,
     matrices_of: Callable[[int], Sequence["TorchMatrix"]],
+    lora: ExpertLora[Tensor] | None = None,
 ) -> Tensor:
     (weights, picks), out = route(experts, scores, extras), torch.zeros_like(x)
     for expert in torch.unique(picks).tolist():
         (gate_up, down), (rows, choices) = matrices_of(expert), torch.where(picks == expert)
         inner, outer = (0 if bias is None else bias[expert].float() for bias in extras[2:])
-        gates, ups = (gate_up.multiply(x[rows]) + inner).chunk(2, dim=-1)
-        out[rows] += weights[rows, choices, None] * (
-            down.multiply(gate(ups, gates, experts.activation)) + outer
-        )
+        both = gate_up.multiply(x[rows]) + inner
+        if lora:
+            lora.kernels.add(both, x[rows], tiles := tiles_of_expert(lora, expert, rows), lora.gate_up)
+        gates, ups = both.chunk(2, dim=-1)
+        result = down.multiply(hidden := gate(ups, gates, experts.activation)) + outer
+        if lora:
+            lora.kernels.add(result, hidden, tiles, lora.down)
+        out[rows] += weights[rows, choices, None] * result
     return out
 
 
@@ -94,8 +99,8 @@ class TorchMixture:
         for matrix, weight in zip(chain(*self.matrices), chain(*weights), strict=True):
             matrix.put(weight, None)
 
-    def mix(self, x: Tensor, scores: Tensor) -> Tensor:
-        return mix(self.experts, x, scores, self.extras, self.matrices.__getitem__)
+    def mix(self, x: Tensor, scores: Tensor, lora: ExpertLora[Tensor] | None = None) -> Tensor:
+        return mix(self.experts, x, scores, self.extras, self.matrices.__getitem__, lora)
 
 
 class TorchHeadMatrices(NamedTuple):
@@ -142,7 +147,7 @@ class TorchBackend(Backend[Tensor]):
     def head_matrices(self, weights: Tensor) -> TorchHeadMatrices:
         return TorchHeadMatrices(weights.float().clone())
 
-    def lora_kernels(self, values: Tensor, table: Tensor, most_rank: int) -> TorchLora:
+    def lora_kernels(self, values: Tensor, table: Tensor) -> TorchLora:
         return TorchLora(values, table)
 
     def cache(

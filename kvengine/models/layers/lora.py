@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from kvengine.distributed.ranks import Rank
-from kvengine.models.loader.adapters import Factors, targets
-from kvengine.models.ops import Array, Backend, LoraKernels, LoraParts, Product
+from kvengine.models.loader.adapters import AdapterLimits, targets
+from kvengine.models.loader.lora_factors import DOWN, GATE_UP, Factors
+from kvengine.models.ops import Array, Backend, ExpertLora, LoraKernels, LoraParts, Product
+from kvengine.models.parts import Experts
 from kvengine.models.spec import ModelSpec
 from kvengine.platform.device import Device
 
@@ -23,6 +25,7 @@ class _Part(NamedTuple):
     inputs: range
     outputs: range
     cut: Callable[[Tensor, Tensor], Pair]  # From the whole module's.
+    fused: int = 1  # The projections in it, each of which may bring the highest rank.
 
 
 class PackedAdapter(NamedTuple):
@@ -36,10 +39,16 @@ class Lora(Generic[Array]):
     """The model first wraps its products, and then calls `allocate`."""
 
     def __init__(
-        self, spec: ModelSpec, ops: Backend[Array], rank: Rank, device: Device, slots: int, max_rank: int
+        self,
+        spec: ModelSpec,
+        ops: Backend[Array],
+        rank: Rank,
+        device: Device,
+        slots: int,
+        limits: AdapterLimits,
     ) -> None:
-        self.slots, self.max_rank = slots, max_rank
-        self._layouts, self._rank, self._device = targets(spec), rank, device
+        self.slots, self.limits, self._rank, self._device = slots, limits, rank, device
+        self._layouts = targets(spec, with_experts=limits.covers_experts)
         self._ops: Backend[Array] = ops
         self._parts: list[_Part] = []
         self._tiles: list[Array] = []  # For the rows that the step has now, and then for its logit rows.
@@ -87,12 +96,38 @@ class Lora(Generic[Array]):
         part = _Part(weight, range(tokens), range(width), lambda a, b: (a, b * scale))
         return self._adapted(base, [part], looks_up=True)
 
+    def beside_experts(self, prefix: str, experts: Experts) -> Callable[[], ExpertLora[Array] | None]:
+        """The result gives what that layer's mixture must add in the current step."""
+        gate = self._layouts[f"{prefix}{experts.names(0)[0]}.weight"]
+        own, hidden = gate.span(self._rank), range(gate.shape[1])
+        span, every = slice(own.start, own.stop), slice(None)
+        halves = torch.arange(2 * experts.size).view(2, -1)[:, span].flatten()
+        products = []
+        for part in (
+            _Part(GATE_UP, hidden, range(len(halves)), partial(_cut, halves, every), fused=2),
+            _Part(DOWN, range(len(own)), hidden, partial(_cut, every, span)),
+        ):
+            first, *others = (
+                part._replace(weight=f"{prefix}{experts.module}.experts.{expert}.{part.weight}")
+                for expert in range(experts.total)
+            )
+            products.append(self._register([first]))
+            self._parts += others
+
+        def in_this_step() -> ExpertLora[Array] | None:
+            tiles = self._tiles[0]
+            return ExpertLora(self.kernels, self.slots, tiles, *products) if len(tiles) else None  # type: ignore[arg-type]
+
+        return in_this_step
+
     def allocate(self, dtype: torch.dtype) -> None:
-        most_rank, place = _padded(self.max_rank), self._device.torch
-        capacity = most_rank * sum(len(one.inputs) + _padded(len(one.outputs)) for one in self._parts)
+        place = self._device.torch
+        capacity = sum(
+            self._most_rank(one) * (len(one.inputs) + _padded(len(one.outputs))) for one in self._parts
+        )
         self._values = self._ops.lora_values(self.slots, capacity, dtype)
         self._table = torch.zeros(self.slots, len(self._parts), 2, dtype=torch.int64, device=place)
-        self.kernels: LoraKernels[Array] = self._ops.lora_kernels(self._values, self._table, most_rank)
+        self.kernels: LoraKernels[Array] = self._ops.lora_kernels(self._values, self._table)
         self._stream = self._device.new_stream(1)
 
     def pack(self, factors: Mapping[str, Factors]) -> PackedAdapter:
@@ -133,7 +168,13 @@ class Lora(Generic[Array]):
         padded[: len(matrix), : matrix.shape[1]] = matrix
         return self.kernels.pack(padded)
 
+    def _most_rank(self, part: _Part) -> int:
+        return _padded(part.fused * self.limits.max_rank)
+
     def _adapted(self, base: Product[Array], parts: list[_Part], *, looks_up: bool = False) -> Product[Array]:
+        return _Adapted(base, self, self._register(parts, looks_up=looks_up))
+
+    def _register(self, parts: list[_Part], *, looks_up: bool = False) -> LoraParts[Array]:
         spans = [
             (index, one.inputs.start, len(one.inputs), one.outputs.start, len(one.outputs))
             for index, one in enumerate(parts, len(self._parts))
@@ -141,8 +182,8 @@ class Lora(Generic[Array]):
         self._parts += parts
         outputs = [len(one.outputs) for one in parts]
         on_device = self._ops.view(torch.tensor(spans, dtype=torch.int32, device=self._device.torch))
-        sizes = len(parts[0].inputs), max(outputs), math.gcd(16, *outputs)
-        return _Adapted(base, self, LoraParts(on_device, *sizes, looks_up))
+        sizes = len(parts[0].inputs), max(outputs), self._most_rank(parts[0]), math.gcd(16, *outputs)
+        return LoraParts(on_device, *sizes, looks_up)
 
 
 class _Adapted(NamedTuple, Generic[Array]):
@@ -156,7 +197,7 @@ class _Adapted(NamedTuple, Generic[Array]):
         return out
 
 
-def _cut(rows: Tensor, columns: slice, a: Tensor, b: Tensor) -> Pair:
+def _cut(rows: Tensor | slice, columns: slice, a: Tensor, b: Tensor) -> Pair:
     return a[:, columns], b[rows]
 
 

@@ -1,6 +1,6 @@
 """What follows a layer's mixer: an MLP, experts, or both. Each gives the sum over the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from kvengine.models.architectures import MLP
 from kvengine.models.layers.builder import Builder
 from kvengine.models.layers.linear import alike
-from kvengine.models.ops import Array, ExpertExtras, Mixture, NormInput, Product
+from kvengine.models.ops import Array, ExpertExtras, NormInput, Product
 from kvengine.models.parts import SIGMOID, Experts
 
 
@@ -33,7 +33,7 @@ class SparseMlp(Generic[Array]):
     def __init__(self, build: Builder[Array], experts: Experts) -> None:
         self._build: Builder[Array] = build
         self._router: Product[Array] = build.matrix(experts.router)
-        self._mixture: Mixture[Array] = _mixture(build, experts)
+        self._mix: Callable[[Array, Array], Array] = _mixture(build, experts)
         self._shared: Mlp[Array] | None = Mlp(build, experts.shared_names) if experts.shared_size else None
         self._shared_gate: Product[Array] | None = None
         if experts.gates_shared:
@@ -42,7 +42,7 @@ class SparseMlp(Generic[Array]):
     def apply(self, x: NormInput[Array]) -> Array:
         ops = self._build.ops
         normed = ops.add_rms_norm(*x)
-        total = self._mixture.mix(normed, self._router.multiply(normed))
+        total = self._mix(normed, self._router.multiply(normed))
         if self._shared:
             shared = self._shared.term(normed)
             if self._shared_gate:
@@ -56,7 +56,7 @@ class MlpBesideExperts(Generic[Array]):
         self._build: Builder[Array] = build
         self._mlp: Mlp[Array] = Mlp(build)
         self._router: Product[Array] = build.matrix(experts.router)
-        self._mixture: Mixture[Array] = _mixture(build, experts)
+        self._mix: Callable[[Array, Array], Array] = _mixture(build, experts)
         self._norms: list[Array] = [
             build.array(build.floats("router.scale") / build.spec.hidden_size**0.5),
             *(
@@ -73,12 +73,13 @@ class MlpBesideExperts(Generic[Array]):
         build, (for_router, for_experts, after_mlp, after_experts) = self._build, self._norms
         total = build.normed(self._mlp.apply(x), after_mlp)
         scores = self._router.multiply(build.normed(x.residual, for_router))
-        mixed = build.summed(self._mixture.mix(build.normed(x.residual, for_experts), scores))
+        mixed = build.summed(self._mix(build.normed(x.residual, for_experts), scores))
         build.ops.add(total, build.normed(mixed, after_experts))
         return total
 
 
-def _mixture(build: Builder[Array], experts: Experts) -> Mixture[Array]:
+def _mixture(build: Builder[Array], experts: Experts) -> Callable[[Array, Array], Array]:
+    """It takes the inputs and the router's scores."""
     each = [experts.names(expert) for expert in range(experts.total)]
 
     def biases(part: slice, *, is_term: bool = False) -> Tensor | None:
@@ -93,4 +94,7 @@ def _mixture(build: Builder[Array], experts: Experts) -> Mixture[Array]:
         biases(slice(2, 3), is_term=True),
     )
     pairs = ((build.weight(gate, up), build.weight(down)) for gate, up, down in each)
-    return build.holder.hold(build.ops.mixture, experts, alike(pairs), extras)
+    mixture = build.holder.hold(build.ops.mixture, experts, alike(pairs), extras)
+    lora = build.lora
+    adapters = lora.beside_experts(build.prefix, experts) if lora and lora.limits.covers_experts else None
+    return lambda x, scores: mixture.mix(x, scores, adapters() if adapters else None)

@@ -6,19 +6,21 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
 
 from kvengine.distributed.ranks import Rank
+from kvengine.models.loader.lora_factors import DOWN, GATE_UP, Factors, by_expert
 from kvengine.models.loader.names import canonical
 from kvengine.models.loader.shards import ADAPTER, Header, Shards
 from kvengine.models.loader.tensors import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Layout, layouts
+from kvengine.models.parts import Experts
 from kvengine.models.shape import ModelShape
 from kvrelay.errors import StartupError, explained
 from kvrelay.files import read_text
+from kvrelay.settings import Settings
 
 WEIGHTS, _PICKLE, _TOKENIZER = "adapter_model.safetensors", "adapter_model.bin", "tokenizer.json"
 FILES = ADAPTER, WEIGHTS, _TOKENIZER
@@ -26,11 +28,12 @@ _FLOATS = {"F32", "F16", "BF16"}
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # With an embedding among the targets, PEFT also saves the base model's own.
 _COPY = re.compile(r"(?:base_model\.model\.)?(.*(?:embed_tokens|lm_head))(?:\.base_layer)?\.weight")
+# PEFT wraps a layer's experts once for each of their two tensors, and leaves the tensor's name out.
+_STACK = re.compile(r"(.*\.experts)(?:\.base_layer)?\.weight")
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole modules, as for new tokens",
     "trainable_token_indices": "trained tokens",
-    "target_parameters": "LoRA on routed experts",
     "lora_bias": "a bias",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
@@ -45,40 +48,55 @@ _VARIANT, _HARMLESS = (
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-class Factors(NamedTuple):
-    """A module's weight gains `scale * b @ a`. An embedding's gains the transpose."""
+class AdapterLimits(NamedTuple):
+    """What a slot has room for."""
 
-    a: Tensor  # [rank, input]
-    b: Tensor  # [output, rank]
-    scale: float
+    max_rank: int  # An expert's fused gate and up projections may have twice that.
+    covers_experts: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.max_lora_rank, settings.enable_moe_lora)
 
 
 class _Module(NamedTuple):
     a: Header
     b: Header
+    rank: int  # As `AdapterLimits` counts it.
     scale: float
 
 
-def targets(shape: ModelShape) -> dict[str, Layout]:
+def targets(shape: ModelShape, *, with_experts: bool = False) -> dict[str, Layout]:
     """The weights that an adapter may change."""
     found = {HEAD: layouts(shape)[EMBEDDING]} | dict(layouts(shape))
     return {
         name: layout
         for name, layout in found.items()
-        if len(layout.shape) == 2 and ".experts." not in name and not name.startswith(shape.mtp_prefix)
+        if len(layout.shape) == 2
+        and (with_experts or ".experts." not in name)
+        and not name.startswith(shape.mtp_prefix)
     }
 
 
-def most_values(shape: ModelShape, rank: Rank, lora_rank: int) -> int:
+def most_values(shape: ModelShape, rank: Rank, limits: AdapterLimits) -> int:
     """About how many one rank holds of an adapter."""
-    sides = (one.shape[1 - one.axis] + len(one.span(rank)) for one in targets(shape).values())
-    return -(-lora_rank // 16) * 16 * sum(sides)
+
+    def values(lora_rank: int, layout: Layout, fused: int = 1) -> int:
+        sides = layout.shape[1 - layout.axis] + fused * len(layout.span(rank))
+        return -(-fused * lora_rank // 16) * 16 * sides
+
+    total = sum(values(limits.max_rank, one) for one in targets(shape).values())
+    if limits.covers_experts and (experts := shape.experts):
+        for layer in filter(shape.experts_in, range(shape.layers)):
+            gate, _, down = (layouts(shape)[f"model.layers.{layer}.{one}.weight"] for one in experts.names(0))
+            total += experts.total * (values(limits.max_rank, gate, 2) + values(limits.max_rank, down))
+    return total
 
 
 class AdapterFiles:
     """Making it checks the config and the tensors' headers."""
 
-    def __init__(self, folder: Path, base: Path, shape: ModelShape, max_rank: int) -> None:
+    def __init__(self, folder: Path, base: Path, shape: ModelShape, limits: AdapterLimits) -> None:
         self._folder, self._config, self._base, self._shape = folder, _read_config(folder), base, shape
         self._copies: dict[str, Header] = {}
         if not (folder / WEIGHTS).is_file():
@@ -94,9 +112,13 @@ class AdapterFiles:
         self._modules = dict(self._find_modules(shape))
         if not self._modules:
             raise StartupError(f"{folder / WEIGHTS} changes no module of the language model")
-        self.rank = max(one.a.shape[0] for one in self._modules.values())
-        if self.rank > max_rank:
-            raise StartupError(f"{folder} has rank {self.rank}, above --max-lora-rank {max_rank}")
+        if not limits.covers_experts and any(".experts." in name for name in self._modules):
+            raise StartupError(
+                f"{folder} changes routed experts, which needs --enable-moe-lora on the workers"
+            )
+        self.rank = max(one.rank for one in self._modules.values())
+        if self.rank > limits.max_rank:
+            raise StartupError(f"{folder} has rank {self.rank}, above --max-lora-rank {limits.max_rank}")
 
     @property
     def base_name(self) -> str:
@@ -131,7 +153,7 @@ class AdapterFiles:
         """Also gives its id: a hash of these very values, whatever happens to the files meanwhile."""
         path, digest, factors = self._folder / WEIGHTS, hashlib.sha256(), {}
         with explained(f"cannot read {path}"), safe_open(path, "pt", backend="pread") as file:
-            for name, (*headers, scale) in sorted(self._modules.items()):
+            for name, (*headers, _, scale) in sorted(self._modules.items()):
                 a, b = both = [file.get_tensor(one.name) for one in headers]
                 digest.update(f"{name} {scale!r} {a.dtype} {b.dtype} {[*a.shape, *b.shape]}".encode())
                 for header, tensor in zip(headers, both, strict=True):
@@ -141,10 +163,11 @@ class AdapterFiles:
                         raise StartupError(f"{header.name} in {path} holds NaN or infinity")
                     digest.update(tensor.view(torch.uint8).numpy().data)
                 factors[name] = Factors(a, b, scale)
-        return digest.hexdigest()[:32], factors
+        experts = self._shape.experts
+        return digest.hexdigest()[:32], by_expert(factors, experts) if experts else factors
 
     def _find_modules(self, shape: ModelShape) -> Iterator[tuple[str, _Module]]:
-        path, allowed = self._folder / WEIGHTS, targets(shape)
+        path, allowed = self._folder / WEIGHTS, targets(shape, with_experts=True)
         pairs: dict[str, dict[str, Header]] = {"A": {}, "B": {}, "copy": {}}
         for name, header in Shards(self._folder).headers_in(WEIGHTS).items():
             if factor := _FACTOR.fullmatch(name):
@@ -161,29 +184,55 @@ class AdapterFiles:
             if header.shape[:1] != allowed[name].shape[:1]:
                 sizes = f"{header.shape[0]} tokens, and the model has {shape.vocab_size}"
                 raise StartupError(f"{path} is for {sizes}; new tokens are not supported")
-        for name, a in every_a.items():
-            module, b = name.removesuffix(".weight"), every_b[name]
-            if ".experts" in name and shape.experts:
-                raise StartupError(f"{path} changes {module}, and LoRA on routed experts is not supported")
+        for saved_name, a in every_a.items():
+            b, experts = every_b[saved_name], shape.experts
+            # transformers 5 calls it so, whatever the checkpoint does.
+            name = saved_name.replace(".mlp.", f".{experts.module}.") if experts else saved_name
+            stack = _STACK.fullmatch(name)
+            if experts and stack and f"{stack[1]}.0.{experts.projections[0]}.weight" in allowed:
+                yield self._stack(stack[1], experts, a, b)
+                continue
+            module = name.removesuffix(".weight")
             if name not in allowed:
                 raise StartupError(f"{path} is for another base model: this one has no matrix {module}")
             outputs, inputs = allowed[name].shape[:: -1 if name in (EMBEDDING, PER_LAYER_EMBEDDING) else 1]
-            rank = a.shape[0] if a.shape else 0
-            if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
-                raise StartupError(
-                    f"{path} is for another base model: its A and B for {module} are {a.shape} and "
-                    f"{b.shape}, and this model's has {inputs} inputs and {outputs} outputs"
-                )
-            if {a.dtype, b.dtype} - _FLOATS:
-                raise StartupError(f"{module} in {path} is not in F32, F16 or BF16")
-            yield name, _Module(a, b, self._scale(a.name, rank))
+            rank, target = self._rank(module, a, b, inputs, outputs), _FACTOR.sub(r"\1", a.name)
+            yield name, _Module(a, b, rank, self._scale(target, "weight", rank))
 
-    def _scale(self, tensor_name: str, rank: int) -> float:
-        """Its rank is that of its tensors, so `rank_pattern` need not be read."""
-        config, module = self._config, _FACTOR.sub(r"\1", tensor_name)
-        with explained(f"cannot use lora_alpha or alpha_pattern in {self._folder / ADAPTER}"):
+    def _stack(self, module: str, experts: Experts, a: Header, b: Header) -> tuple[str, _Module]:
+        """Only its shape tells which of the two it is."""
+        hidden = self._shape.hidden_size
+        is_down = (*a.shape[1:], *b.shape[:1]) == (experts.size, hidden)
+        product, *sizes = (DOWN, experts.size, hidden) if is_down else (GATE_UP, hidden, 2 * experts.size)
+        rank = self._rank(name := f"{module}.{product}", a, b, *sizes, count=experts.total)
+        scale = self._scale(_FACTOR.sub(r"\1", a.name).removesuffix(".base_layer"), product, rank)
+        return name, _Module(a, b, rank if is_down else -(-rank // 2), scale)
+
+    def _rank(self, module: str, a: Header, b: Header, inputs: int, outputs: int, *, count: int = 1) -> int:
+        """That of its tensors, so `rank_pattern` need not be read. They are for `count` matrices."""
+        path, rank = self._folder / WEIGHTS, a.shape[0] // count if a.shape else 0
+        if not rank or (a.shape, b.shape) != ((count * rank, inputs), (outputs, count * rank)):
+            sizes = f"{count} experts, " * (count > 1) + f"{inputs} inputs and {outputs} outputs"
+            raise StartupError(
+                f"{path} is for another base model: its A and B for {module} are {a.shape} and {b.shape}, "
+                f"and this model's has {sizes}"
+            )
+        if {a.dtype, b.dtype} - _FLOATS:
+            raise StartupError(f"{module} in {path} is not in F32, F16 or BF16")
+        return rank
+
+    def _scale(self, module: str, tensor: str, rank: int) -> float:
+        """PEFT matches a pattern with what was targeted: the module, or else that tensor of it."""
+        config, parameter = self._config, f"{module}.{tensor}"
+        with explained(
+            f"cannot use lora_alpha, alpha_pattern or target_parameters in {self._folder / ADAPTER}"
+        ):
+            is_named = any(
+                f".{parameter}".endswith(f".{one}") for one in config.get("target_parameters") or ()
+            )
+            target = parameter if is_named or tensor != "weight" else module
             patterns = (config.get("alpha_pattern") or {}).items()
-            matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+            matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
             if not math.isfinite(alpha := float(next(matching, config.get("lora_alpha", 8)))):
                 raise ValueError("it must be a number")
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from kvengine.models.config import read_config, shape_of
-from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles
+from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles, AdapterLimits
 from kvengine.models.loader.shards import ADAPTER
 from kvrelay.errors import StartupError
 from kvworker.lora.files import folder_of, locate
@@ -31,8 +31,10 @@ def adapter(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "adapter")
 
 
-def id_of(folder, base):
-    return AdapterFiles(folder, base, shape_of(read_config(base)), 16).read()[0]
+def id_of(folder, base, *, covers_experts=False):
+    return AdapterFiles(folder, base, shape_of(read_config(base)), AdapterLimits(16, covers_experts)).read()[
+        0
+    ]
 
 
 def edit_tensors(folder, changes):
@@ -95,7 +97,7 @@ def test_one_for_another_base_is_refused(saved, tmp_path, shape):
 
 def test_a_saved_embedding_must_be_the_models_own(tiny, tmp_path):
     def check():
-        AdapterFiles(tmp_path, tiny, shape_of(read_config(tiny)), 16).check_copies()
+        AdapterFiles(tmp_path, tiny, shape_of(read_config(tiny)), AdapterLimits(16)).check_copies()
 
     save_adapter(tiny, tmp_path, target_modules=["embed_tokens", "lm_head"])
     check()
@@ -108,15 +110,21 @@ def test_a_saved_embedding_must_be_the_models_own(tiny, tmp_path):
         check()
 
 
-def test_routed_experts_are_refused(tmp_path):
-    base = save_tiny_model(tmp_path / "base", **FAMILIES["minimax-m2"])
-    adapter = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
-    expert = "base_model.model.model.layers.0.block_sparse_moe.experts.0.w1"
-    edit_tensors(
-        adapter, {f"{expert}.lora_A.weight": torch.ones(4, 72), f"{expert}.lora_B.weight": torch.ones(100, 4)}
-    )
-    with pytest.raises(StartupError, match="routed experts"):
+def test_one_for_routed_experts_needs_room_and_the_same_experts(tmp_path):
+    family = FAMILIES["minimax-m2"]
+    base, other = save_tiny_model(tmp_path / "base", **family), tmp_path / "other"
+    id_of(adapter := save_adapter(base, tmp_path / "fits", r=16), base, covers_experts=True)
+    with pytest.raises(StartupError, match="needs --enable-moe-lora"):
         id_of(adapter, base)
+    with pytest.raises(StartupError, match="has rank 17"):
+        id_of(
+            save_adapter(base, tmp_path / "wide", r=17, target_modules=["w1", "w3"]),
+            base,
+            covers_experts=True,
+        )
+    for change in ({"intermediate_size": 64}, {"num_local_experts": 4}):
+        with pytest.raises(StartupError, match="is for another base model"):
+            id_of(adapter, save_tiny_model(other, **family | change), covers_experts=True)
 
 
 def test_the_id_follows_the_values_and_not_how_they_were_saved(tiny, saved, adapter):

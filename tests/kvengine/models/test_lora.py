@@ -1,15 +1,20 @@
 """Adapters in one step, against PEFT."""
 
+import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from kvengine.models.loader.adapters import AdapterFiles
+from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles
+from kvengine.models.loader.shards import ADAPTER
 from kvengine.plan import GREEDY, NO_SLOT, Chunk, StateSlots
-from tests.support.adapters import every_module, load_with_peft, save_adapter
+from tests.support.adapters import every_module, every_parameter, load_with_peft, save_adapter
 from tests.support.models import (
+    ARCHITECTURES,
     DIVISIBLE,
     FAMILIES,
     TRITON,
@@ -21,14 +26,20 @@ from tests.support.models import (
 from tests.support.ranks import engines_for, on_each
 from tests.support.variants import crossed, long
 
-LORA = {"enable_lora": True, "max_loras": 3, "max_lora_rank": 24}
+LORA = {"enable_lora": True, "max_loras": 3, "max_lora_rank": 24, "enable_moe_lora": True}
+MODELS = {
+    "llama": {},
+    "mixtral": ARCHITECTURES["mixtral"],
+    "qwen3-moe": ARCHITECTURES["qwen3-moe"],
+    **FAMILIES,
+}
 KERNELS = {"cpu": {}, "torch": {"kernels": "torch"}, "triton": TRITON}
 
 
 def fill_slots(engine, adapters):
     lora = engine.runner.lora
     for slot, folder in enumerate(adapters):
-        lora.put(slot, lora.pack(AdapterFiles(folder, engine.folder, engine.spec, lora.max_rank).read()[1]))
+        lora.put(slot, lora.pack(AdapterFiles(folder, engine.folder, engine.spec, lora.limits).read()[1]))
 
 
 def logits_of(engine, prompts_by_slot, *, draws=3):
@@ -43,11 +54,11 @@ def logits_of(engine, prompts_by_slot, *, draws=3):
     return np.array(engine.runner.forward(plan).tolist(), np.float32).reshape(len(plan), draws, -1)
 
 
-def assert_as_peft(base, adapters, engines):
+def assert_as_peft(base, adapters, engines, models=()):
     prompts = [(slot, random_prompt(length)) for slot, length in [(1, 19), (NO_SLOT, 5), (0, 3), (1, 8)]]
     on_each(lambda engine: fill_slots(engine, adapters), engines)
     found = on_each(lambda engine: logits_of(engine, prompts), engines)[0]
-    models = [*(load_with_peft(base, one) for one in adapters), load_reference(base)]
+    models = [*(models or (load_with_peft(base, one) for one in adapters)), load_reference(base)]
     with torch.no_grad():
         for (slot, prompt), own in zip(prompts, found, strict=True):
             expected, plain = (models[one](torch.tensor([prompt])).logits[0, -3:] for one in (slot, NO_SLOT))
@@ -56,39 +67,71 @@ def assert_as_peft(base, adapters, engines):
 
 
 def two_adapters(base, folder):
-    modules = every_module(base)
-    patterns = {"rank_pattern": {"o_proj": 20, r"1\..*": 2}, "alpha_pattern": {"k_proj": 1.5, r"0\.mlp.*": 3}}
+    modules, parameters = every_module(base), every_parameter(base)
+    every = {
+        "target_modules": modules,
+        "target_parameters": parameters,
+        "rank_pattern": {"o_proj": 20, "gate_up_proj": 36, r"1\..*": 2},
+        "alpha_pattern": {"k_proj": 1.5, "gate_up_proj": 1, r"gate\.weight": 4, r"0\.mlp.*": 3},
+    }
     return [
-        save_adapter(base, folder / "all", target_modules=modules, use_rslora=True, lora_alpha=2, **patterns),
-        save_adapter(base, folder / "some", seed=1, target_modules=modules[2::2]),
+        save_adapter(base, folder / "all", use_rslora=True, lora_alpha=2, **every),
+        save_adapter(
+            base, folder / "some", seed=1, target_modules=modules[2::2], target_parameters=parameters[::2]
+        ),
     ]
 
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
     crossed(
-        ["llama", *FAMILIES],
+        MODELS,
         KERNELS,
         quick=[
             *(("llama", one) for one in KERNELS),
             ("qwen3.5", "cpu"),
+            ("qwen3-moe", "triton"),
             ("deepseek-v3", "cpu"),
             ("gemma4-small", "cpu"),
         ],
     ),
 )
 def test_a_mixed_step_gives_pefts_logits(tmp_path, family, kernels):
-    base = save_tiny_model(tmp_path / "base", **FAMILIES.get(family, {}))
+    base = save_tiny_model(tmp_path / "base", **MODELS[family])
     engine = engine_for(base, dtype="float32", **LORA, **KERNELS[kernels])
     assert_as_peft(base, two_adapters(base, tmp_path), [engine])
 
 
-@pytest.mark.parametrize("family", ["llama", *map(long, ["qwen3.5", "qwen3-next", "deepseek-v3", "lfm2"])])
+@pytest.mark.parametrize(
+    "family", ["llama", *map(long, ["qwen3.5", "qwen3-next", "deepseek-v3", "lfm2", "gpt-oss"])]
+)
 def test_each_rank_takes_its_part(tmp_path, family):
     base = save_tiny_model(tmp_path / "base", **FAMILIES.get(family, DIVISIBLE))
     assert_as_peft(base, two_adapters(base, tmp_path), engines_for(base, 2, dtype="float32", **LORA))
 
 
+@pytest.mark.parametrize("kernels", ["cpu", long("torch")])
+def test_all_linear_and_each_experts_own_modules_both_reach_the_experts(tmp_path, kernels):
+    """The second is how PEFT saved them before transformers 5. Its reference has the products added in."""
+    base, apart = save_tiny_model(tmp_path / "base", **MODELS["mixtral"]), tmp_path / "apart"
+    merged, tensors = load_reference(base), {}
+    for layer, expert, kind in [(0, 0, "w1"), (0, 1, "w3"), *product([1], range(5), ["w1", "w2", "w3"])]:
+        experts = merged.model.layers[layer].mlp.experts
+        gate, up = experts.gate_up_proj.data[expert].chunk(2)
+        weight, rank = {"w1": gate, "w3": up, "w2": experts.down_proj.data[expert]}[kind], 24 - 5 * expert
+        a, b = torch.randn(rank, weight.shape[1]) / 5, torch.randn(len(weight), rank) / 5
+        weight += (2 if kind == "w3" else 6) / rank * b @ a
+        module = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{kind}"
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    apart.mkdir()
+    save_file(tensors, apart / WEIGHTS)
+    (apart / ADAPTER).write_text(json.dumps({"lora_alpha": 6, "alpha_pattern": {"w3": 2}}))
+    stacked = save_adapter(base, tmp_path / "stacked", r=24)
+    engine = engine_for(base, dtype="float32", **LORA, **KERNELS[kernels])
+    assert_as_peft(base, [stacked, apart], [engine], [load_with_peft(base, stacked), merged])
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", long("llama")])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -98,14 +141,15 @@ def test_each_rank_takes_its_part(tmp_path, family):
         pytest.param(TRITON | {"deterministic": True}, marks=pytest.mark.long, id="triton"),
     ],
 )
-def test_other_rows_change_no_bit(tiny, tmp_path, settings):
-    engine, own = engine_for(tiny, **LORA, **settings), random_prompt(9)
-    fill_slots(engine, two_adapters(tiny, tmp_path))
+def test_other_rows_change_no_bit(tmp_path, family, settings):
+    base = save_tiny_model(tmp_path / "base", **MODELS[family])
+    engine, own = engine_for(base, **LORA, **settings), random_prompt(9)
+    fill_slots(engine, two_adapters(base, tmp_path))
     for slot in (0, NO_SLOT):
         others = [(0, random_prompt(4)), (1, random_prompt(20))]
         [alone], among = logits_of(engine, [(slot, own)]), logits_of(engine, [*others, (slot, own)])
         assert np.array_equal(alone, among[2])
-    assert np.array_equal(alone, logits_of(engine_for(tiny, **settings), [(NO_SLOT, own)])[0])
+    assert np.array_equal(alone, logits_of(engine_for(base, **settings), [(NO_SLOT, own)])[0])
 
 
 @pytest.mark.parametrize(
@@ -119,22 +163,25 @@ def test_other_rows_change_no_bit(tiny, tmp_path, settings):
         ),
     ],
 )
-def test_over_quantised_weights_it_matches_the_oracle(tiny, tmp_path, settings):
+def test_over_quantised_weights_it_matches_the_oracle(tmp_path, settings):
+    base = save_tiny_model(tmp_path / "base", **MODELS["qwen3-moe"])
     adapters, prompts, found = (
-        two_adapters(tiny, tmp_path),
+        two_adapters(base, tmp_path),
         [(0, random_prompt(9)), (1, random_prompt(5))],
         [],
     )
     for own in (settings, {"kernels": "torch", "quantization": settings["quantization"]}):
-        fill_slots(engine := engine_for(tiny, dtype="float32", **LORA, **own), adapters)
+        fill_slots(engine := engine_for(base, dtype="float32", **LORA, **own), adapters)
         found.append(logits_of(engine, prompts))
     np.testing.assert_allclose(*found, atol=0.05)
 
 
-def test_a_replayed_graph_reads_each_steps_own_adapters(tiny, tmp_path):
-    engine, adapters = engine_for(tiny, dtype="float32", **LORA, **TRITON), two_adapters(tiny, tmp_path)
+@pytest.mark.parametrize("family", ["llama", long("qwen3-moe")])
+def test_a_replayed_graph_reads_each_steps_own_adapters(tmp_path, family):
+    base = save_tiny_model(tmp_path / "base", **MODELS[family])
+    engine, adapters = engine_for(base, dtype="float32", **LORA, **TRITON), two_adapters(base, tmp_path)
     fill_slots(engine, adapters)
-    fill_slots(oracle := engine_for(tiny, dtype="float32", kernels="torch", **LORA), adapters)
+    fill_slots(oracle := engine_for(base, dtype="float32", kernels="torch", **LORA), adapters)
     for slots in ([0, 1, NO_SLOT], [1, 1, 0], [NO_SLOT] * 3):
         plan = [Chunk(str(i), 0, [7], [i], (GREEDY,), lora_slot=slot) for i, slot in enumerate(slots)]
         logits = engine.runner.forward(plan)

@@ -22,6 +22,7 @@ from kvengine.distributed.ranks import Rank
 from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
 from kvengine.models.layers.lora import Lora
+from kvengine.models.loader.adapters import AdapterLimits
 from kvengine.models.loader.tensors import layouts
 from kvengine.models.spec import KV_DTYPES, spec_of
 from kvengine.plan import Chunk, Draw, Processing
@@ -106,7 +107,9 @@ def main(shape, tp_size, capability, shared_kib, kind, kv, candidates, lora_rank
         first = backend.tuner.best
         if candidates == "all":
             backend.tuner.best = run_all
-        lora = Lora(spec, backend, rank, device, 4, int(lora_rank)) if lora_rank else None
+        lora = (
+            Lora(spec, backend, rank, device, 4, AdapterLimits(int(lora_rank), True)) if lora_rank else None
+        )
         runner = DeviceRunner(backend, Decoder(spec, weights, backend, group, lora), KV_DTYPES[kv], limits)
         runner.warm_up()
         backend.tuner.best = first

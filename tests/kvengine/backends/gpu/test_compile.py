@@ -113,10 +113,12 @@ def test_the_other_families_compile(tmp_path, model_type, capability, kv):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("shape", ["llama-3-8b", "qwen3-30b-a3b"])
 @pytest.mark.parametrize(("capability", "weights", "rank"), [(90, "fp8", 16), (80, "none", 64)])
-def test_loras_kernels_compile_for_tensor_cores_before_any_request(capability, weights, rank):
-    kernels = compiled("llama-3-8b", 1, capability, weights, "bfloat16", "first", rank)
+def test_loras_kernels_compile_for_tensor_cores_before_any_request(shape, capability, weights, rank):
+    kernels = compiled(shape, 1, capability, weights, "bfloat16", "first", rank)
     assert {one["name"] for one in kernels if one["products"] == ["16 bits"]} >= {"shrink", "expand"}
+    assert ("group_pairs" in {one["name"] for one in kernels}) == ("a3b" in shape)
     assert not [
         one for one in kernels if one["while_serving"] or one["shared"] > SHARED_MEMORY_KIB[capability] << 10
     ]

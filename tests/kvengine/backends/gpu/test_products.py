@@ -1,5 +1,6 @@
 """Every candidate for a matrix or a mixture against the oracle."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,8 @@ from kvengine.backends.gpu.activations import Activations
 from kvengine.backends.gpu.backend import TritonBackend
 from kvengine.backends.gpu.stack import Stack
 from kvengine.backends.oracle.backend import TorchBackend, rounded_to_fp8
+from kvengine.batch import tiles_by_slot
+from kvengine.models.ops import ExpertLora, LoraParts
 from kvengine.models.parts import SILU, Experts
 from kvengine.quantization.matrices import fp8_rows, quantise
 from tests.support.gpu import (
@@ -214,3 +217,30 @@ def test_experts_by_torchs_grouped_product():
     expected = ORACLE.mixture(experts, weights).mix(x.float(), scores.float())
     result = backend(HALF).mixture(experts, weights)._grouped_mm(*moved(x, scores))
     assert_rows_close(result, expected, TOLERANCES[HALF])
+
+
+@poisoned
+@pytest.mark.parametrize("kind", [None, pytest.param("fp8", marks=[needs_fp8, pytest.mark.long])])
+def test_every_candidate_for_experts_adds_their_adapters(monkeypatch, kind):
+    """One adapter has enough pairs for several tiles, and for several runs of an expert's list."""
+    monkeypatch.setattr("kvengine.backends.gpu.lora._PAIRS_AT_ONCE", 16)
+    slots, rank, width = np.array([1] * 22 + [-1, 0] * 2), 16, 64
+    experts, weights, x, scores = mixture_case(HALF, len(slots), 2, 2, True, kind, width=width, size=width)
+    sizes = [3 * rank * width] * 2 + [2 * rank * width] * 2
+    table = torch.tensor([[[rank, sum(sizes[:part])] for part in range(4)]] * 2)
+    values, tiles = (torch.randn(2, sum(sizes)) / 8).to(HALF), torch.tensor(tiles_by_slot(slots, 16)).int()
+    spans = torch.tensor([[[0, 0, width, 0, 2 * width]], [[2, 0, width, 0, width]]]).int()
+
+    def adapters(ops, values, table, tiles, spans):
+        parts = [LoraParts(one, width, int(one[0, 4]), rank, 16, False) for one in spans]
+        return ExpertLora(ops.lora_kernels(values, table), 2, tiles, *parts)
+
+    oracle, ops = FP8_ORACLE if kind else ORACLE, backend(HALF, fp8=bool(kind))
+    inputs = x.float(), scores.float(), adapters(oracle, values, table, tiles, spans)
+    expected, plain = (oracle.mixture(experts, weights).mix(*inputs[:count]) for count in (3, 2))
+    assert (expected - plain).norm() > 0.5 * plain.norm()
+    own = ops.mixture(experts, weights)
+    inputs = *moved(x, scores), adapters(ops, *moved(values, table, tiles, spans))
+    results = results_of(own, len(x), *inputs) | ({} if kind else {"torch": own._grouped_mm(*inputs)})
+    for name, result in results.items():
+        assert_rows_close(result, expected, own.tolerance, name)
