@@ -86,6 +86,10 @@ class StepCost(NamedTuple):
 
 # Only the ratios count. They lie between a CPU's and a GPU's.
 _FIRST_GUESS = StepCost(1, 2e-2, 1e-2, 3e-5, 3e-6)
+# A cost that has all but vanished explains no error, so the filter would never raise it again. Each
+# therefore keeps this share of the least time that any step has taken for one of its units.
+_FLOOR_SHARES = StepCost(1 / 2, 1 / 4, 1 / 16, 1 / 16, 1 / 16)
+_STEPS_BEFORE_FLOORS = 30  # Until then, it may have seen only small ones.
 
 
 class StepTimes:
@@ -97,7 +101,7 @@ class StepTimes:
 
     def __init__(self) -> None:
         self.cost, self.margin = StepCost(), _LEAST_MARGIN
-        self._shortest = math.inf
+        self._shortest, self._least, self._steps = math.inf, StepCost(), 0
         size = range(len(self.cost))
         self._covariance = [[_FIRST_DOUBT * (row == column) for column in size] for row in size]
 
@@ -108,6 +112,10 @@ class StepTimes:
         if not self.cost.step:
             scale = seconds / _FIRST_GUESS.seconds(work)
             self.cost = StepCost(*(scale * one for one in _FIRST_GUESS))
+            # No step so far need have had many sequences or much context, so the guess bounds those too.
+            self._least = self.cost._replace(token=math.inf)
+        bounds = (seconds / amount if amount else math.inf for amount in work)
+        self._least, self._steps = StepCost(*map(min, self._least, bounds)), self._steps + 1
         expected = self.cost.seconds(work)
         if seconds < expected <= seconds * boost:
             return
@@ -134,6 +142,8 @@ class StepTimes:
         )
         # Steps of one size cannot tell the fixed cost from the rest, but the last short one bounds it.
         self.cost = StepCost(min(fixed, _MOST_SLOWDOWN * self._shortest), *others)
+        if self._steps > _STEPS_BEFORE_FLOORS:
+            self.cost = StepCost(*map(max, self.cost, map(mul, self._least, _FLOOR_SHARES)))
 
 
 def _within_one(value: float) -> float:

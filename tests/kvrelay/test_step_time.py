@@ -37,6 +37,21 @@ def test_it_learns_any_device_follows_a_slowdown_and_does_not_forget_prompts(tru
     assert_predicts(slower, 0.3)
 
 
+@pytest.mark.parametrize(("truth", "most_tokens"), [(CPU, 128), (GPU, 2048)])
+def test_misleading_steps_make_no_cost_vanish(truth, most_tokens):
+    """As when a busy machine interrupts only the longer steps. Prompts would then get no time at all."""
+    rng, times = Random(0), StepTimes()
+    learn(times, truth, (Work.of([(0, 4**power)]) for power in range(6)), rng)
+    small = [Work.of([(20, 1)] * rng.randint(1, 6)) for _ in range(3000)]
+    for work in small:
+        times.observe(work, truth.step * work.sequences**1.2 * rng.lognormvariate(0, 0.3))
+    slack, right = (one.efficient_slack(truth.step, most_tokens) for one in (times.cost, truth))
+    assert slack > right / 4
+    probes = [any_step(rng, most_tokens) for _ in range(30)]
+    learn(times, truth, (any_step(rng, most_tokens) for _ in range(1000)), rng)
+    assert [*map(times.cost.seconds, probes)] == pytest.approx([*map(truth.seconds, probes)], rel=0.3)
+
+
 def test_borrowed_cores_do_not_raise_its_promise_but_can_correct_a_false_one():
     rng, times = Random(0), StepTimes()
     steps = [any_step(rng, 128) for _ in range(300)]
