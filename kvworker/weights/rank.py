@@ -1,7 +1,7 @@
 """One rank's weights: stages new ones in host memory, writes them over the old, sleeps and wakes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import fields
@@ -18,6 +18,8 @@ from kvengine.models.loader.weights import Destination, Weights, open_weights
 from kvrelay.errors import StartupError, explained
 from kvrelay.tokenizer_id import tokenizer_id
 from kvworker.background import background_threads
+
+_MORE_BLANK_ROWS = 0.01  # Of a tensor, as for tokens that were never trained.
 
 
 class RankWeights:
@@ -71,6 +73,7 @@ class RankWeights:
                     )
             weights.refuses_non_finite = True
             Decoder(engine.spec, weights, engine.backend, group, holder=staged)
+            _check_written(folder, weights, engine.blank_shares)
         try:
             engine.holdings.check(staged)
         except StartupError as error:
@@ -127,3 +130,12 @@ def _check_one_save(folder: Path) -> None:
     names = shards.names(INDEX) if shards.has(WHOLE) and shards.has(INDEX) else [WHOLE]
     if WHOLE not in names and all(map(shards.has, names)):
         raise StartupError(f"{folder} has both {WHOLE} and shards; save each checkpoint to a new folder")
+
+
+def _check_written(folder: Path, weights: Weights, first_shares: Mapping[str, float]) -> None:
+    """Some writers give a file its full length first. Training turns no rows to zeros."""
+    for name, share in weights.blank_shares.items():
+        if share > first_shares.get(name, 1) + _MORE_BLANK_ROWS:
+            raise StartupError(
+                f"{folder} seems half written: {share:.0%} of {name} is zeros, unlike the first checkpoint's"
+            )
