@@ -75,7 +75,6 @@ class Engine:
     # For new weights, and for sleep.
     backend: Backend[Any]
     holdings: Holdings
-    blank_shares: dict[str, float]
     dtype: torch.dtype
     numerics: list[object]
     step_bytes: int  # What the largest step takes of the device's own memory.
@@ -288,7 +287,6 @@ def _build(
         spec=spec,
         backend=backend,
         holdings=holdings,
-        blank_shares=weights.blank_shares,
         dtype=weights.dtype,
         numerics=numerics,
         step_bytes=step_bytes,

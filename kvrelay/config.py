@@ -96,8 +96,8 @@ def check_settings(values: dict[str, Any]) -> Settings:
         raise StartupError(
             "--kv-disk-path keeps a prefix cache, so it cannot go with --no-enable-prefix-caching"
         )
-    if (settings.lora_modules or settings.lora_root) and not settings.enable_lora:
-        raise StartupError("--lora-modules and --lora-root need --enable-lora")
+    if (settings.lora_modules or settings.lora_root or settings.enable_moe_lora) and not settings.enable_lora:
+        raise StartupError("--lora-modules, --lora-root and --enable-moe-lora need --enable-lora")
     if taken := settings.lora_paths.keys() & {settings.public_name, *settings.model_aliases}:
         raise StartupError(f"--lora-modules: {min(taken)} is the model's own name")
     if "eos_token_id" in settings.hf_overrides:

@@ -101,7 +101,7 @@ class StepTimes:
 
     def __init__(self) -> None:
         self.cost, self.margin = StepCost(), _LEAST_MARGIN
-        self._shortest, self._least, self._steps = math.inf, StepCost(), 0
+        self._shortest, self._least, self._overrun, self._steps = math.inf, StepCost(), 0.0, 0
         size = range(len(self.cost))
         self._covariance = [[_FIRST_DOUBT * (row == column) for column in size] for row in size]
 
@@ -112,16 +112,18 @@ class StepTimes:
         if not self.cost.step:
             scale = seconds / _FIRST_GUESS.seconds(work)
             self.cost = StepCost(*(scale * one for one in _FIRST_GUESS))
-            # No step so far need have had many sequences or much context, so the guess bounds those too.
-            self._least = self.cost._replace(token=math.inf)
-        bounds = (seconds / amount if amount else math.inf for amount in work)
-        self._least, self._steps = StepCost(*map(min, self._least, bounds)), self._steps + 1
+            # No step so far need have had many of a unit, so guesses bound the costs too.
+            self._least = self.cost._replace(token=self.cost.step / 4)
         expected = self.cost.seconds(work)
+        # A step whose end is seen late makes the next seem shorter by as much.
+        unseen, self._overrun, self._steps = self._overrun, max(0, seconds - expected), self._steps + 1
+        bounds = ((seconds + unseen) / amount if amount else math.inf for amount in work)
+        self._least = StepCost(*map(min, self._least, bounds))
         if seconds < expected <= seconds * boost:
             return
         seconds *= boost if seconds < expected else 1
         is_mostly_fixed = self.cost.step > _MOSTLY * expected
-        self._shortest = seconds if is_mostly_fixed else min(self._shortest, seconds)
+        self._shortest = min(math.inf if is_mostly_fixed else self._shortest, seconds + unseen)
         has_overrun = seconds > expected * self.margin
         margin = self.margin * math.exp(_MARGIN_PACE * (has_overrun - 1 / _OVERRUNS))
         self.margin = max(_LEAST_MARGIN, min(margin, _MOST_MARGIN))

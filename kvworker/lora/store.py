@@ -30,7 +30,7 @@ class AdapterStore:
             files = self._files(*(place := locate(path, root)))
             files.check_copies()
             warn_if_for_another(files, path, self._engine.settings)
-            adapter_id, packed = self._read(files, path)
+            adapter_id, packed = files.read(self._lora.pack)
             return pb.Adapter(id=adapter_id, path=place[0], revision=place[1], rank=files.rank), packed
 
         return await asyncio.wrap_future(self._readers.submit(read))
@@ -54,7 +54,7 @@ class AdapterStore:
             del self._kept[min([*self._kept][:-1], key=in_use.__contains__)]
 
     def _read_again(self, adapter: Adapter) -> PackedAdapter:
-        adapter_id, packed = self._read(self._files(adapter.path, adapter.revision), adapter.path)
+        adapter_id, packed = self._files(adapter.path, adapter.revision).read(self._lora.pack)
         if adapter_id != adapter.id:
             raise StartupError(
                 f"{adapter.path} has changed since it was loaded; load it again, or if it is one of "
@@ -66,8 +66,3 @@ class AdapterStore:
         engine = self._engine
         with explained(f"cannot read {path}"):
             return AdapterFiles(folder_of(path, revision), engine.folder, engine.spec, self._lora.limits)
-
-    def _read(self, files: AdapterFiles, path: str) -> tuple[str, PackedAdapter]:
-        with explained(f"cannot use {path}"):
-            adapter_id, factors = files.read()
-            return adapter_id, self._lora.pack(factors)

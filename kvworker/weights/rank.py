@@ -1,7 +1,7 @@
 """One rank's weights: stages new ones in host memory, writes them over the old, sleeps and wakes."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import fields
@@ -14,12 +14,11 @@ from kvengine.engine import Engine
 from kvengine.models.decoder import Decoder
 from kvengine.models.holdings import Staged
 from kvengine.models.loader.shards import INDEX, WHOLE, Shards
+from kvengine.models.loader.unwritten import check_written
 from kvengine.models.loader.weights import Destination, Weights, open_weights
 from kvrelay.errors import StartupError, explained
 from kvrelay.tokenizer_id import tokenizer_id
 from kvworker.background import background_threads
-
-_MORE_BLANK_ROWS = 0.01  # Of a tensor, as for tokens that were never trained.
 
 
 class RankWeights:
@@ -71,9 +70,10 @@ class RankWeights:
                         f"{folder} has another config than the served model: "
                         f"{one.name} is {new!r:.200}, and not {own!r:.200}"
                     )
+            if not engine.rank.number:  # Before the reading, since a writer may yet fill the files.
+                check_written(folder, engine.folder, engine.spec.vocab_size)
             weights.refuses_non_finite = True
             Decoder(engine.spec, weights, engine.backend, group, holder=staged)
-            _check_written(folder, weights, engine.blank_shares)
         try:
             engine.holdings.check(staged)
         except StartupError as error:
@@ -130,12 +130,3 @@ def _check_one_save(folder: Path) -> None:
     names = shards.names(INDEX) if shards.has(WHOLE) and shards.has(INDEX) else [WHOLE]
     if WHOLE not in names and all(map(shards.has, names)):
         raise StartupError(f"{folder} has both {WHOLE} and shards; save each checkpoint to a new folder")
-
-
-def _check_written(folder: Path, weights: Weights, first_shares: Mapping[str, float]) -> None:
-    """Some writers give a file its full length first. Training turns no rows to zeros."""
-    for name, share in weights.blank_shares.items():
-        if share > first_shares.get(name, 1) + _MORE_BLANK_ROWS:
-            raise StartupError(
-                f"{folder} seems half written: {share:.0%} of {name} is zeros, unlike the first checkpoint's"
-            )

@@ -42,6 +42,8 @@ def test_misleading_steps_make_no_cost_vanish(truth, most_tokens):
     """As when a busy machine interrupts only the longer steps. Prompts would then get no time at all."""
     rng, times = Random(0), StepTimes()
     learn(times, truth, (Work.of([(0, 4**power)]) for power in range(6)), rng)
+    for share in (1.99, 0.01):  # The first one's end is seen late.
+        times.observe(full := Work.of([(0, most_tokens)]), truth.seconds(full) * share)
     small = [Work.of([(20, 1)] * rng.randint(1, 6)) for _ in range(3000)]
     for work in small:
         times.observe(work, truth.step * work.sequences**1.2 * rng.lognormvariate(0, 0.3))

@@ -227,7 +227,7 @@ async def test_a_slow_load_stalls_no_other_request(tiny, root, alone, monkeypatc
         await until(lambda: all(cluster.routers[0].adapters._served.values()))
         assert await tokens(client, "a") == alone["a"]
         may_read, read = threading.Event(), AdapterFiles.read
-        monkeypatch.setattr(AdapterFiles, "read", lambda files: may_read.wait() and read(files))
+        monkeypatch.setattr(AdapterFiles, "read", lambda *given: may_read.wait() and read(*given))
         slow = asyncio.ensure_future(tokens(client, "b"))
         try:
             await until(lambda: node.scheduler.running)

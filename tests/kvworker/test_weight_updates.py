@@ -186,7 +186,7 @@ async def test_a_bad_checkpoint_is_refused_by_name_and_the_old_weights_serve_on(
     shard = max(spoilt("torn").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-100])
     shard = max(spoilt("preallocated").glob("*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-1000] + bytes(1000))
+    shard.write_bytes(shard.read_bytes()[:-4096] + bytes(4096))
     max(spoilt("partial").glob("*.safetensors")).unlink()
     torch.save(take_tensors(folder := spoilt("pickle")), folder / "pytorch_model.bin")
     edit_json(spoilt("rope") / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
@@ -219,10 +219,6 @@ async def test_a_bad_checkpoint_is_refused_by_name_and_the_old_weights_serve_on(
             with pytest.raises(InvalidRequestError, match=f"model_path: .*{cause}"):
                 await client.update_weights_from_disk(name)
         assert await ask(client) == replies[0]
-        tensors = take_tensors(folder := spoilt("padded"))
-        tensors["model.embed_tokens.weight"][-2:] = 0
-        save_shards(folder, {"model.safetensors": tensors}, index=None)
-        await client.update_weights_from_disk("padded")
         # A trainer may keep wider values, and may not save the tokenizer.
         save_shards(
             folder := spoilt("wide"),

@@ -1,7 +1,8 @@
 """LoRA adapters beside the model's products: which part of an adapter each takes, and the device's slots."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Generic, NamedTuple
@@ -129,21 +130,27 @@ class Lora(Generic[Array]):
         self._table = torch.zeros(self.slots, len(self._parts), 2, dtype=torch.int64, device=place)
         self.kernels: LoraKernels[Array] = self._ops.lora_kernels(self._values, self._table)
         self._stream = self._device.new_stream(1)
+        self._rows_of = defaultdict[str, list[int]](list)  # In the table, by weight.
+        for index, part in enumerate(self._parts):
+            self._rows_of[part.weight].append(index)
 
-    def pack(self, factors: Mapping[str, Factors]) -> PackedAdapter:
-        pieces, table, start = list[Tensor](), [[0, 0] for _ in self._parts], 0
-        for entry, part in zip(table, self._parts, strict=True):
-            if own := factors.get(part.weight):
-                a, b = part.cut(own.a, own.b.float())
-                entry[:] = rank, _ = _padded(len(a)), start
-                pieces += (
+    def pack(self, factors: Iterable[tuple[str, Factors]]) -> PackedAdapter:
+        # Pages that are never written take no memory.
+        values, start = torch.empty(self._values.shape[1], dtype=self._values.dtype), 0
+        table = [(0, 0)] * len(self._parts)
+        for name, own in factors:
+            for index in self._rows_of.get(name, ()):
+                a, b = self._parts[index].cut(own.a, own.b.float())
+                table[index] = (rank := _padded(len(a))), start
+                for piece in (
                     self._packed(a, rank, a.shape[1]),
                     self._packed(b * own.scale, _padded(len(b)), rank),
-                )
-                start += len(pieces[-2]) + len(pieces[-1])
-        if not (values := torch.cat(pieces or [self._values.new_zeros(0, device="cpu")])).isfinite().all():
-            raise ValueError(f"its values are too large for {values.dtype}")
-        return PackedAdapter(values, torch.tensor(table))
+                ):
+                    if not torch.stack(piece.aminmax()).isfinite().all():
+                        raise ValueError(f"its values are too large for {values.dtype}")
+                    values[start : start + len(piece)] = piece
+                    start += len(piece)
+        return PackedAdapter(values[:start], torch.tensor(table))
 
     def put(self, slot: int, adapter: PackedAdapter) -> None:
         """Any thread may call it, while steps use the other slots."""

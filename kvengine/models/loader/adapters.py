@@ -4,15 +4,16 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from safetensors import safe_open
 
 from kvengine.distributed.ranks import Rank
-from kvengine.models.loader.lora_factors import DOWN, GATE_UP, Factors, by_expert
+from kvengine.models.loader.lora_factors import DOWN, GATE_UP, Factors, are_swapped, by_expert, stack_sizes
 from kvengine.models.loader.names import canonical
 from kvengine.models.loader.shards import ADAPTER, Header, Shards
 from kvengine.models.loader.tensors import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, Layout, layouts
@@ -46,6 +47,8 @@ _VARIANT, _HARMLESS = (
 )
 # The others, such as PiSSA, change the base model too.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+Packed = TypeVar("Packed")
 
 
 class AdapterLimits(NamedTuple):
@@ -99,6 +102,7 @@ class AdapterFiles:
     def __init__(self, folder: Path, base: Path, shape: ModelShape, limits: AdapterLimits) -> None:
         self._folder, self._config, self._base, self._shape = folder, _read_config(folder), base, shape
         self._copies: dict[str, Header] = {}
+        self._is_swapped = False
         if not (folder / WEIGHTS).is_file():
             if (folder / _PICKLE).exists():
                 raise StartupError(
@@ -116,9 +120,12 @@ class AdapterFiles:
             raise StartupError(
                 f"{folder} changes routed experts, which needs --enable-moe-lora on the workers"
             )
-        self.rank = max(one.rank for one in self._modules.values())
+        self.rank, widest = max((one.rank, name) for name, one in self._modules.items())
         if self.rank > limits.max_rank:
-            raise StartupError(f"{folder} has rank {self.rank}, above --max-lora-rank {limits.max_rank}")
+            halved = f" for each half of {GATE_UP}" * widest.endswith(GATE_UP)
+            raise StartupError(
+                f"{folder} has rank {self.rank}{halved}, above --max-lora-rank {limits.max_rank}"
+            )
 
     @property
     def base_name(self) -> str:
@@ -149,22 +156,34 @@ class AdapterFiles:
                         "another base model, or has trained or new tokens, which are not supported"
                     )
 
-    def read(self) -> tuple[str, dict[str, Factors]]:
-        """Also gives its id: a hash of these very values, whatever happens to the files meanwhile."""
-        path, digest, factors = self._folder / WEIGHTS, hashlib.sha256(), {}
-        with explained(f"cannot read {path}"), safe_open(path, "pt", backend="pread") as file:
-            for name, (*headers, _, scale) in sorted(self._modules.items()):
-                a, b = both = [file.get_tensor(one.name) for one in headers]
-                digest.update(f"{name} {scale!r} {a.dtype} {b.dtype} {[*a.shape, *b.shape]}".encode())
-                for header, tensor in zip(headers, both, strict=True):
-                    if tensor.shape != header.shape:
-                        raise StartupError(f"{path} changed while it was being read")
-                    if not tensor.isfinite().all():
-                        raise StartupError(f"{header.name} in {path} holds NaN or infinity")
-                    digest.update(tensor.view(torch.uint8).numpy().data)
-                factors[name] = Factors(a, b, scale)
-        experts = self._shape.experts
-        return digest.hexdigest()[:32], by_expert(factors, experts) if experts else factors
+    def read(self, pack: Callable[[Iterable[tuple[str, Factors]]], Packed]) -> tuple[str, Packed]:
+        """Also gives its id: a hash of these very values, whatever happens to the files meanwhile.
+
+        `pack` gets them as they are read, so that no more than a layer's are in memory beside its result.
+        """
+        path, experts, digest = self._folder / WEIGHTS, self._shape.experts, hashlib.sha256()
+
+        def factors_of(file: Any, name: str) -> Factors:
+            headers, scale = self._modules[name][:2], self._modules[name].scale
+            a, b = both = [file.get_tensor(one.name) for one in headers]
+            digest.update(f"{name} {scale!r} {a.dtype} {b.dtype} {[*a.shape, *b.shape]}".encode())
+            for header, tensor in zip(headers, both, strict=True):
+                if tensor.shape != header.shape:
+                    raise StartupError(f"{path} changed while it was being read")
+                if not torch.stack(tensor.aminmax()).isfinite().all():
+                    raise StartupError(f"{header.name} in {path} holds NaN or infinity")
+                digest.update(tensor.view(torch.uint8).numpy().data)
+            return Factors(a, b, scale)
+
+        def every(file: Any) -> Iterator[tuple[str, Factors]]:
+            for _, names in groupby(sorted(self._modules), lambda name: name.partition(".experts.")[0]):
+                own = {name: factors_of(file, name) for name in names}
+                yield from by_expert(own, experts, is_swapped=self._is_swapped) if experts else own.items()
+
+        digest.update(b"swapped" * self._is_swapped)
+        with explained(f"cannot use {path}"), safe_open(path, "pt", backend="pread") as file:
+            packed = pack(every(file))
+        return digest.hexdigest()[:32], packed
 
     def _find_modules(self, shape: ModelShape) -> Iterator[tuple[str, _Module]]:
         path, allowed = self._folder / WEIGHTS, targets(shape, with_experts=True)
@@ -184,13 +203,14 @@ class AdapterFiles:
             if header.shape[:1] != allowed[name].shape[:1]:
                 sizes = f"{header.shape[0]} tokens, and the model has {shape.vocab_size}"
                 raise StartupError(f"{path} is for {sizes}; new tokens are not supported")
+        stacks = []
         for saved_name, a in every_a.items():
             b, experts = every_b[saved_name], shape.experts
             # transformers 5 calls it so, whatever the checkpoint does.
             name = saved_name.replace(".mlp.", f".{experts.module}.") if experts else saved_name
             stack = _STACK.fullmatch(name)
             if experts and stack and f"{stack[1]}.0.{experts.projections[0]}.weight" in allowed:
-                yield self._stack(stack[1], experts, a, b)
+                stacks.append((stack[1], a, b))
                 continue
             module = name.removesuffix(".weight")
             if name not in allowed:
@@ -198,15 +218,24 @@ class AdapterFiles:
             outputs, inputs = allowed[name].shape[:: -1 if name in (EMBEDDING, PER_LAYER_EMBEDDING) else 1]
             rank, target = self._rank(module, a, b, inputs, outputs), _FACTOR.sub(r"\1", a.name)
             yield name, _Module(a, b, rank, self._scale(target, "weight", rank))
+        if shape.experts:
+            yield from self._find_stacks(stacks, shape.experts)
 
-    def _stack(self, module: str, experts: Experts, a: Header, b: Header) -> tuple[str, _Module]:
-        """Only its shape tells which of the two it is."""
-        hidden = self._shape.hidden_size
-        is_down = (*a.shape[1:], *b.shape[:1]) == (experts.size, hidden)
-        product, *sizes = (DOWN, experts.size, hidden) if is_down else (GATE_UP, hidden, 2 * experts.size)
-        rank = self._rank(name := f"{module}.{product}", a, b, *sizes, count=experts.total)
-        scale = self._scale(_FACTOR.sub(r"\1", a.name).removesuffix(".base_layer"), product, rank)
-        return name, _Module(a, b, rank if is_down else -(-rank // 2), scale)
+    def _find_stacks(
+        self, stacks: list[tuple[str, Header, Header]], experts: Experts
+    ) -> Iterator[tuple[str, _Module]]:
+        """Only its shape tells which of a layer's two each is."""
+        hidden, saved = self._shape.hidden_size, [(*a.shape[1:], *b.shape[:1]) for _, a, b in stacks]
+        with explained(f"cannot use {self._folder / ADAPTER}"):
+            self._is_swapped = are_swapped(saved, experts, hidden, self._config.get("peft_version"))
+        right = {
+            name: one[:: -1 if self._is_swapped else 1] for name, one in stack_sizes(experts, hidden).items()
+        }
+        for (module, a, b), sizes in zip(stacks, saved, strict=True):
+            product = DOWN if sizes == right[DOWN] else GATE_UP
+            rank = self._rank(module, a, b, right[product][0], right[product][1], count=experts.total)
+            scale = self._scale(_FACTOR.sub(r"\1", a.name).removesuffix(".base_layer"), product, rank)
+            yield f"{module}.{product}", _Module(a, b, rank if product == DOWN else -(-rank // 2), scale)
 
     def _rank(self, module: str, a: Header, b: Header, inputs: int, outputs: int, *, count: int = 1) -> int:
         """That of its tensors, so `rank_pattern` need not be read. They are for `count` matrices."""

@@ -46,9 +46,6 @@ class Weights(ABC):
         self.kind, self.suits_fp8_activations = destination.quantization, destination.quantization == "fp8"
         self._layouts, (self._device, self._rank, self._quantization) = layouts(spec), destination
         outer_mlps = (f"model.layers.{index}.{MLP[2]}.weight" for index in (0, spec.layers - 1))
-        self.blank_shares: dict[
-            str, float
-        ] = {}  # For each tensor read, the share of its rows that are zeros.
         self._delicate = {EMBEDDING, HEAD, PER_LAYER_EMBEDDING, *outer_mlps}
 
     @abstractmethod
@@ -142,9 +139,6 @@ class Checkpoint(Weights):
         tensor = tensor if as_saved else tensor.to(self._cast or tensor.dtype)
         if self.refuses_non_finite and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise StartupError(f"{name} in {self._files.path} has NaN or infinite values")
-        if tensor.numel():
-            rows = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
-            self.blank_shares[name] = int((~rows[rows[:, -1] == 0].any(1)).sum()) / len(rows)
         return tensor
 
     def fingerprint(self, collect: Callable[[int], list[int]]) -> str:

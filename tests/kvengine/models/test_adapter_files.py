@@ -32,9 +32,8 @@ def adapter(saved, tmp_path):
 
 
 def id_of(folder, base, *, covers_experts=False):
-    return AdapterFiles(folder, base, shape_of(read_config(base)), AdapterLimits(16, covers_experts)).read()[
-        0
-    ]
+    files = AdapterFiles(folder, base, shape_of(read_config(base)), AdapterLimits(16, covers_experts))
+    return files.read(dict)[0]
 
 
 def edit_tensors(folder, changes):
@@ -116,7 +115,7 @@ def test_one_for_routed_experts_needs_room_and_the_same_experts(tmp_path):
     id_of(adapter := save_adapter(base, tmp_path / "fits", r=16), base, covers_experts=True)
     with pytest.raises(StartupError, match="needs --enable-moe-lora"):
         id_of(adapter, base)
-    with pytest.raises(StartupError, match="has rank 17"):
+    with pytest.raises(StartupError, match="has rank 17 for each half of gate_up_proj"):
         id_of(
             save_adapter(base, tmp_path / "wide", r=17, target_modules=["w1", "w3"]),
             base,

@@ -7,17 +7,19 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles
 from kvengine.models.loader.shards import ADAPTER
 from kvengine.plan import GREEDY, NO_SLOT, Chunk, StateSlots
+from kvrelay.errors import StartupError
 from tests.support.adapters import every_module, every_parameter, load_with_peft, save_adapter
 from tests.support.models import (
     ARCHITECTURES,
     DIVISIBLE,
     FAMILIES,
     TRITON,
+    edit_json,
     engine_for,
     load_reference,
     random_prompt,
@@ -39,7 +41,7 @@ KERNELS = {"cpu": {}, "torch": {"kernels": "torch"}, "triton": TRITON}
 def fill_slots(engine, adapters):
     lora = engine.runner.lora
     for slot, folder in enumerate(adapters):
-        lora.put(slot, lora.pack(AdapterFiles(folder, engine.folder, engine.spec, lora.limits).read()[1]))
+        lora.put(slot, AdapterFiles(folder, engine.folder, engine.spec, lora.limits).read(lora.pack)[1])
 
 
 def logits_of(engine, prompts_by_slot, *, draws=3):
@@ -129,6 +131,29 @@ def test_all_linear_and_each_experts_own_modules_both_reach_the_experts(tmp_path
     stacked = save_adapter(base, tmp_path / "stacked", r=24)
     engine = engine_for(base, dtype="float32", **LORA, **KERNELS[kernels])
     assert_as_peft(base, [stacked, apart], [engine], [load_with_peft(base, stacked), merged])
+
+
+def test_stacks_load_as_peft_laid_them_out_before_0_19(tmp_path):
+    """The second's are square, so only its config can tell."""
+    base, count = save_tiny_model(tmp_path / "base", **MODELS["mixtral"], intermediate_size=36), 5
+    adapters = [
+        save_adapter(base, tmp_path / str(len(own)), target_modules=["q_proj"], target_parameters=own)
+        for own in (["gate_up_proj", "down_proj"], ["gate_up_proj"])
+    ]
+    models = [load_with_peft(base, one) for one in adapters]
+    for folder in adapters:
+        tensors = {name: one.clone() for name, one in load_file(folder / WEIGHTS).items()}
+        for of_a in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+            a, b = tensors[of_a], tensors[of_b := of_a.replace("lora_A", "lora_B")]
+            tensors[of_a] = b.unflatten(1, (-1, count)).permute(2, 1, 0).flatten(0, 1).contiguous()
+            tensors[of_b] = a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1).contiguous()
+        save_file(tensors, folder / WEIGHTS)
+        edit_json(folder / ADAPTER, peft_version=None)
+    engine = engine_for(base, dtype="float32", **LORA)
+    with pytest.raises(StartupError, match="peft_version must name"):
+        fill_slots(engine, adapters)
+    edit_json(adapters[1] / ADAPTER, peft_version="0.18.1")
+    assert_as_peft(base, adapters, [engine], models)
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", long("llama")])
