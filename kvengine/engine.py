@@ -29,7 +29,7 @@ from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
 from kvengine.models.holdings import Holdings
 from kvengine.models.layers.lora import Lora
-from kvengine.models.loader.adapters import AdapterLimits, most_values
+from kvengine.models.loader.lora_targets import AdapterLimits, most_values
 from kvengine.models.loader.tensors import parameters, parameters_read
 from kvengine.models.loader.weights import Destination, Weights, open_weights
 from kvengine.models.ops import Backend

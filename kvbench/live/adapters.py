@@ -19,7 +19,8 @@ from kvbench.live.in_turn import measure
 from kvbench.live.serving import Served, serving
 from kvbench.load.plan import Options
 from kvengine.models.config import read_config, shape_of
-from kvengine.models.loader.adapters import WEIGHTS, targets
+from kvengine.models.loader.adapters import WEIGHTS
+from kvengine.models.loader.lora_targets import targets
 from kvengine.models.loader.shards import ADAPTER
 from kvrelay import Client, SamplingParams
 from kvrelay.figures import print_table

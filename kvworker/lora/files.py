@@ -6,7 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from kvengine.models.loader.adapters import FILES, AdapterFiles, AdapterLimits
+from kvengine.models.loader.adapters import FILES, AdapterFiles
+from kvengine.models.loader.lora_targets import AdapterLimits
 from kvengine.models.shape import ModelShape
 from kvrelay.errors import StartupError, explained
 from kvrelay.files import folder_within

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kvengine.distributed.ranks import Rank
-from kvengine.models.loader.adapters import AdapterLimits, targets
 from kvengine.models.loader.lora_factors import DOWN, GATE_UP, Factors
+from kvengine.models.loader.lora_targets import AdapterLimits, targets
 from kvengine.models.ops import Array, Backend, ExpertLora, LoraKernels, LoraParts, Product
 from kvengine.models.parts import Experts
 from kvengine.models.spec import ModelSpec

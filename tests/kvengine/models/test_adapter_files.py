@@ -10,7 +10,8 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from kvengine.models.config import read_config, shape_of
-from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles, AdapterLimits
+from kvengine.models.loader.adapters import WEIGHTS, AdapterFiles
+from kvengine.models.loader.lora_targets import AdapterLimits
 from kvengine.models.loader.shards import ADAPTER
 from kvrelay.errors import StartupError
 from kvworker.lora.files import folder_of, locate

@@ -22,7 +22,7 @@ from kvengine.distributed.ranks import Rank
 from kvengine.models.config import read_config
 from kvengine.models.decoder import Decoder
 from kvengine.models.layers.lora import Lora
-from kvengine.models.loader.adapters import AdapterLimits
+from kvengine.models.loader.lora_targets import AdapterLimits
 from kvengine.models.loader.tensors import layouts
 from kvengine.models.spec import KV_DTYPES, spec_of
 from kvengine.plan import Chunk, Draw, Processing
