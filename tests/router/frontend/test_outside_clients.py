@@ -62,6 +62,7 @@ async def test_schemathesis_finds_no_server_error(cluster, tmp_path):
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "spec.json", "--url", cluster.url]
     options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
-    assert "Tested: 20" in await output_of(
+    operations = sum(map(len, spec["paths"].values()))
+    assert f"Tested: {operations}\n" in await output_of(
         *command, *options, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}
     )
