@@ -16,6 +16,7 @@ from kvengine.models.holdings import Staged
 from kvengine.models.loader.shards import INDEX, WHOLE, Shards
 from kvengine.models.loader.unwritten import check_written
 from kvengine.models.loader.weights import Destination, Weights, open_weights
+from kvengine.platform import heap
 from kvrelay.errors import StartupError, explained
 from kvrelay.tokenizer_id import tokenizer_id
 from kvworker.background import background_threads
@@ -41,6 +42,7 @@ class RankWeights:
 
     def discard(self) -> None:
         self._staged = None
+        self._reader.submit(heap.trim)
 
     def adopt_staged(self) -> None:
         self._adopted, self._staged = self._staged, None
@@ -110,6 +112,7 @@ class RankWeights:
     def _make_ready(self) -> None:
         if self._adopted:
             self._engine.holdings.overwrite(self._adopted)
+            self._reader.submit(heap.trim)
         for runner in self._runners if self._lacks_graphs else ():
             runner.after_waking()
         self._adopted, self._lacks_graphs = None, False
