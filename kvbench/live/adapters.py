@@ -60,21 +60,19 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a folder")
     parser.add_argument("--adapters", type=int, default=_IN_A_BATCH, help="to register, and use once each")
     parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--enable-moe-lora", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workload", default="decode")
     asked, flags = parser.parse_known_args()
     model = asked.model
     with tempfile.TemporaryDirectory() as root:
         folders, config = (
-            write_adapters(
-                model, Path(root), asked.adapters, asked.rank, with_experts="--enable-moe-lora" in flags
-            ),
+            write_adapters(model, Path(root), asked.adapters, asked.rank, with_experts=asked.enable_moe_lora),
             Path(root) / "lora.yaml",
         )
         modules = {name: str(folder) for name, folder in folders.items()}
-        config.write_text(
-            json.dumps({"enable-lora": True, "max-lora-rank": asked.rank, "lora-modules": modules})
-        )
+        limits = {"max-lora-rank": asked.rank, "enable-moe-lora": asked.enable_moe_lora}
+        config.write_text(json.dumps({"enable-lora": True, "lora-modules": modules} | limits))
         rates = defaultdict[str, list[float]](list)
         with serving(model, *flags) as plain, serving(model, *flags, "--config", str(config)) as with_lora:
             print(f"without LoRA, the cluster has {plain.mib} MiB", flush=True)
