@@ -180,3 +180,8 @@ def _to_int4(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         codes = ((exact - start) / slope).round_().clamp_(0, 15)
     scales = (slope * unit).half()
     return codes, scales, (-(low + start * unit) / scales).half()
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, which NaN becomes too, so that no second tensor of its size is made."""
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -17,6 +17,7 @@ from kvengine.models.ops import Array, Backend, ExpertLora, LoraKernels, LoraPar
 from kvengine.models.parts import Experts
 from kvengine.models.spec import ModelSpec
 from kvengine.platform.device import Device
+from kvengine.quantization.matrices import is_finite
 
 Pair = tuple[Tensor, Tensor]  # An A and a B.
 
@@ -146,7 +147,7 @@ class Lora(Generic[Array]):
                     self._packed(a, rank, a.shape[1]),
                     self._packed(b * own.scale, _padded(len(b)), rank),
                 ):
-                    if not torch.stack(piece.aminmax()).isfinite().all():
+                    if not is_finite(piece):
                         raise ValueError(f"its values are too large for {values.dtype}")
                     values[start : start + len(piece)] = piece
                     start += len(piece)

@@ -19,6 +19,7 @@ from kvengine.models.loader.shards import ADAPTER, Header, Shards
 from kvengine.models.loader.tensors import EMBEDDING, PER_LAYER_EMBEDDING
 from kvengine.models.parts import Experts
 from kvengine.models.shape import ModelShape
+from kvengine.quantization.matrices import is_finite
 from kvrelay.errors import StartupError, explained
 from kvrelay.files import read_text
 
@@ -131,7 +132,7 @@ class AdapterFiles:
             for header, tensor in zip(headers, both, strict=True):
                 if tensor.shape != header.shape:
                     raise StartupError(f"{path} changed while it was being read")
-                if not torch.stack(tensor.aminmax()).isfinite().all():
+                if not is_finite(tensor):
                     raise StartupError(f"{header.name} in {path} holds NaN or infinity")
                 digest.update(tensor.view(torch.uint8).numpy().data)
             return Factors(a, b, scale)

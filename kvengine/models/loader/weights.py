@@ -21,7 +21,16 @@ from kvengine.models.loader.shards import Headers
 from kvengine.models.loader.tensors import EMBEDDING, HEAD, PER_LAYER_EMBEDDING, layouts
 from kvengine.models.spec import DTYPES, ModelSpec, spec_of
 from kvengine.quantization.formats import SCALE_NAMES, Format
-from kvengine.quantization.matrices import RUN, Kind, Weight, bytes_per_weight, in_groups, quantise, stacked
+from kvengine.quantization.matrices import (
+    RUN,
+    Kind,
+    Weight,
+    bytes_per_weight,
+    in_groups,
+    is_finite,
+    quantise,
+    stacked,
+)
 from kvengine.quantization.unpacking import unpack
 from kvrelay.errors import StartupError, explained
 from kvrelay.settings import Settings
@@ -137,7 +146,7 @@ class Checkpoint(Weights):
             for unit, piece in zip(units, pieces, strict=True):
                 self._add_to_digest(f"{name} {unit}", piece)
         tensor = tensor if as_saved else tensor.to(self._cast or tensor.dtype)
-        if self.refuses_non_finite and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        if self.refuses_non_finite and not is_finite(tensor):
             raise StartupError(f"{name} in {self._files.path} has NaN or infinite values")
         return tensor
 
